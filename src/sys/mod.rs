@@ -1,0 +1,5 @@
+//! Every system call, and all that is read from `/sys` and `/proc`.
+//!
+//! Nothing here allocates, unwinds or takes a lock, so all of it may run inside the allocator.
+
+#![allow(unsafe_code)]
