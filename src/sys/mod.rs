@@ -3,3 +3,10 @@
 //! Nothing here allocates, unwinds or takes a lock, so all of it may run inside the allocator.
 
 #![allow(unsafe_code)]
+
+pub mod file;
+#[cfg(test)]
+pub mod fixture;
+pub mod ids;
+pub mod stderr;
+pub mod topology;

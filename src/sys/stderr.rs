@@ -1,0 +1,76 @@
+//! The heap's messages: one line each, in one write, so that threads and processes can't mix them.
+
+use core::fmt::{self, Write};
+
+use super::file::{Text, uninterrupted};
+
+/// Room for any of our messages, and below `PIPE_BUF`, up to which a write to a pipe is atomic.
+const LONGEST: usize = 1024;
+
+/// Ends a line that was too long.
+const CUT: &str = "...\n";
+
+/// The longest that one character becomes: `\u{9f}`.
+const LONGEST_ESCAPE: usize = 6;
+
+/// Writes `numaheap: `, the message and a newline to standard error.
+///
+/// Control characters are escaped, so users' text can neither add a line nor steer a terminal.
+#[cold]
+pub fn line(args: fmt::Arguments) {
+    let line = compose(args);
+    let mut rest = line.as_str().as_bytes();
+    while !rest.is_empty() {
+        let stderr = libc::c_long::from(libc::STDERR_FILENO);
+        // SAFETY: the kernel only reads the `rest.len()` bytes of a live slice.
+        let write = || unsafe { libc::syscall(libc::SYS_write, stderr, rest.as_ptr(), rest.len()) };
+        let Some(written @ 1..) = uninterrupted(write) else {
+            return;
+        };
+        rest = rest.get(written..).unwrap_or_default();
+    }
+}
+
+fn compose(args: fmt::Arguments) -> Text<LONGEST> {
+    let mut line = Text::new();
+    let whole = write!(Escaped(&mut line), "numaheap: {args}").is_ok();
+    // `Escaped` has left room for either ending.
+    let _ = line.write_str(if whole { "\n" } else { CUT });
+    line
+}
+
+struct Escaped<'a>(&'a mut Text<LONGEST>);
+
+impl Write for Escaped<'_> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        text.chars().try_for_each(|character| {
+            if self.0.room() < LONGEST_ESCAPE + CUT.len() {
+                Err(fmt::Error)
+            } else if character.is_control() {
+                write!(self.0, "{}", character.escape_default())
+            } else {
+                self.0.write_char(character)
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_escaped_and_others_kept() {
+        let line = compose(format_args!("got {}", "é\"a\nb\u{1b}[2J\u{9b}"));
+        assert_eq!(line.as_str(), "numaheap: got é\"a\\nb\\u{1b}[2J\\u{9b}\n");
+    }
+
+    #[test]
+    fn a_long_message_is_cut_and_stays_one_line() {
+        for filler in ["x", "é", "\u{9f}", "\n"] {
+            let line = compose(format_args!("{}", filler.repeat(LONGEST)));
+            assert!(line.as_str().ends_with(CUT));
+            assert_eq!(line.as_str().lines().count(), 1);
+        }
+    }
+}
