@@ -106,6 +106,11 @@ impl Drop for File {
     }
 }
 
+/// Whether a file is there to be read.
+pub fn exists(path: fmt::Arguments) -> bool {
+    File::open(path).is_some()
+}
+
 /// Visits the pieces of a file that end at `separator` or at a newline; `None` if it can't be read.
 ///
 /// Pieces that are empty, are not UTF-8 or do not fit in [`CAPACITY`] are passed over.

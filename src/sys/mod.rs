@@ -4,9 +4,11 @@
 
 #![allow(unsafe_code)]
 
+mod cgroup;
 pub mod file;
 #[cfg(test)]
 pub mod fixture;
+pub mod headroom;
 pub mod ids;
 pub mod stderr;
 pub mod topology;

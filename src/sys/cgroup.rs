@@ -1,0 +1,244 @@
+//! The memory limits of the process's cgroup and its ancestors, in either version of cgroups.
+//!
+//! `/proc/self/cgroup` names the group by its path in the hierarchy. On most hosts that path is
+//! simply found under `/sys/fs/cgroup`. Only when it is not do we read `mountinfo`, which can be
+//! long, to learn where the hierarchy is mounted and which part of it the mount shows.
+
+use core::fmt::{self, Write};
+
+use super::file::{self, CAPACITY, Text, addressable};
+
+/// Visits the limit and the unreclaimable usage of each group whose limit is at most `ceiling`.
+pub fn each_limit(root: &str, ceiling: usize, visit: &mut dyn FnMut(usize, usize)) {
+    let Some(group) = Group::of_this_process(root) else {
+        return;
+    };
+    for (height, directory) in group.ancestry().enumerate() {
+        let Some(limit) = group.limit(directory).filter(|&limit| limit <= ceiling) else {
+            continue;
+        };
+        if height == 0 || group.version.limits_descendants(directory) {
+            visit(limit, group.version.usage(directory));
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Version {
+    V1,
+    V2,
+}
+
+impl Version {
+    fn usual_mount(self) -> &'static str {
+        match self {
+            Self::V1 => "/sys/fs/cgroup/memory",
+            Self::V2 => "/sys/fs/cgroup",
+        }
+    }
+
+    fn is_group(self, directory: &str) -> bool {
+        match self {
+            Self::V1 => file::exists(format_args!("{directory}/memory.limit_in_bytes")),
+            Self::V2 => file::exists(format_args!("{directory}/cgroup.controllers")),
+        }
+    }
+
+    /// Before Linux 5.11, a group of version 1 could leave its descendants out of its account.
+    fn limits_descendants(self, directory: &str) -> bool {
+        self == Self::V2 || bytes(directory, "memory.use_hierarchy") != Some(0)
+    }
+
+    /// What a group and its descendants hold, less file cache. Shared memory and tmpfs are on
+    /// the anonymous lists, so they rightly stay counted.
+    fn usage(self, directory: &str) -> usize {
+        let (charged, cache) = match self {
+            Self::V1 => (
+                "memory.usage_in_bytes",
+                ["total_active_file", "total_inactive_file"],
+            ),
+            Self::V2 => ("memory.current", ["active_file", "inactive_file"]),
+        };
+        let cache = file::sizes(format_args!("{directory}/memory.stat"), cache).unwrap_or_default();
+        cache.into_iter().flatten().fold(
+            bytes(directory, charged).unwrap_or(0),
+            usize::saturating_sub,
+        )
+    }
+}
+
+/// The number in one of a group's files; `None` for `max`.
+fn bytes(directory: &str, name: &str) -> Option<usize> {
+    file::value(format_args!("{directory}/{name}")).map(addressable)
+}
+
+/// A group's place in the file system.
+struct Group {
+    version: Version,
+    directory: Text<CAPACITY>,
+    /// How much of `directory` is the mount point, above which no ancestor is visible.
+    mount_len: usize,
+}
+
+impl Group {
+    fn of_this_process(root: &str) -> Option<Self> {
+        let at_usual_mount = |version: Version, path: &str| {
+            Self::at(
+                version,
+                format_args!("{root}{}", version.usual_mount()),
+                path,
+            )
+        };
+        let Some((version, path)) = &membership(root) else {
+            // No /proc. In a container, the top of the mount is the container's own group.
+            return [Version::V2, Version::V1]
+                .into_iter()
+                .find_map(|version| at_usual_mount(version, ""));
+        };
+        at_usual_mount(*version, path.as_str())
+            .or_else(|| Self::from_mounts(root, *version, path.as_str()))
+    }
+
+    /// The group at `path` below a mount point, if there is one.
+    fn at(version: Version, mount: fmt::Arguments, path: &str) -> Option<Self> {
+        let mut directory = Text::format(mount)?;
+        let mount_len = directory.as_str().len();
+        directory.write_str(path).ok()?;
+        (!leads_outside(path) && version.is_group(directory.as_str())).then_some(Self {
+            version,
+            directory,
+            mount_len,
+        })
+    }
+
+    /// Of the mounts that show the group, the one that shows most ancestors. Where none does, as
+    /// when a container has been given a copy of its own group, the top of the last mount.
+    fn from_mounts(root: &str, version: Version, path: &str) -> Option<Self> {
+        let mut best = None;
+        let mut best_depth = None;
+        file::lines(format_args!("{root}/proc/self/mountinfo"), |line| {
+            let Some((shown, point)) = mount(line, version) else {
+                return;
+            };
+            let below = strip_ancestor(path, shown);
+            let mut consider = |path, depth: Option<usize>| {
+                if depth >= best_depth
+                    && let Some(group) = Self::at(version, format_args!("{root}{point}"), path)
+                {
+                    (best, best_depth) = (Some(group), depth);
+                }
+            };
+            if let Some(below) = below {
+                consider(below, Some(below.len()));
+            }
+            if !leads_outside(path) {
+                consider("", None);
+            }
+        });
+        best
+    }
+
+    /// The directories of the group and of each visible ancestor, innermost first.
+    fn ancestry(&self) -> impl Iterator<Item = &str> {
+        core::iter::successors(Some(self.directory.as_str()), |directory| {
+            let (parent, _) = directory.rsplit_once('/')?;
+            (parent.len() >= self.mount_len).then_some(parent)
+        })
+    }
+
+    /// The limit that is set on one directory of the [`ancestry`](Self::ancestry).
+    fn limit(&self, directory: &str) -> Option<usize> {
+        if self.version == Version::V2 {
+            return ["memory.max", "memory.high"]
+                .into_iter()
+                .filter_map(|name| bytes(directory, name))
+                .min();
+        }
+        let own = bytes(directory, "memory.limit_in_bytes");
+        // Only the hierarchy's true root has this file. Any other top has ancestors that we can't
+        // see, and version 1 tells the lowest of their limits, though not their usage.
+        if directory.len() > self.mount_len
+            || file::exists(format_args!("{directory}/release_agent"))
+        {
+            return own;
+        }
+        let inherited = file::sizes(
+            format_args!("{directory}/memory.stat"),
+            ["hierarchical_memory_limit"],
+        );
+        inherited.and_then(|[limit]| limit).or(own)
+    }
+}
+
+/// The hierarchy that has the memory controller, and our path in it, without a final slash.
+fn membership(root: &str) -> Option<(Version, Text<CAPACITY>)> {
+    let mut found = None;
+    file::lines(format_args!("{root}/proc/self/cgroup"), |line| {
+        let mut fields = line.splitn(3, ':').skip(1);
+        let (Some(controllers), Some(path)) = (fields.next(), fields.next()) else {
+            return;
+        };
+        // Where both versions are mounted, a controller that version 1 lists is absent from 2.
+        let version = match controllers {
+            "" if found.is_none() => Version::V2,
+            _ if has_memory(controllers) => Version::V1,
+            _ => return,
+        };
+        found = Text::format(format_args!("{}", path.trim_end_matches('/')))
+            .map(|path| (version, path));
+    });
+    found
+}
+
+fn has_memory(list: &str) -> bool {
+    list.split(',').any(|name| name == "memory")
+}
+
+/// A process that was moved out of its cgroup namespace has a path that starts by going up.
+fn leads_outside(path: &str) -> bool {
+    path.split('/').any(|name| name == "..")
+}
+
+/// If a line of `mountinfo` mounts the memory hierarchy: the group that it shows, and where.
+fn mount(line: &str, version: Version) -> Option<(Escaped<'_>, Escaped<'_>)> {
+    let (place, source) = line.split_once(" - ")?;
+    let (mut place, mut source) = (place.split(' '), source.split(' '));
+    let (kind, options) = (source.next()?, source.nth(1)?);
+    let wanted = match version {
+        Version::V1 => kind == "cgroup" && has_memory(options),
+        Version::V2 => kind == "cgroup2",
+    };
+    let (shown, point) = (place.nth(3)?.trim_end_matches('/'), place.next()?);
+    wanted.then_some((Escaped(shown), Escaped(point)))
+}
+
+/// What is left of `path` below `ancestor`.
+fn strip_ancestor<'a>(path: &'a str, ancestor: Escaped) -> Option<&'a str> {
+    let below = ancestor.chars().try_fold(path, str::strip_prefix)?;
+    (below.is_empty() || below.starts_with('/')).then_some(below)
+}
+
+/// A path as `mountinfo` writes it, with blanks and backslashes in octal: `\040`.
+#[derive(Clone, Copy)]
+struct Escaped<'a>(&'a str);
+
+impl Escaped<'_> {
+    fn chars(self) -> impl Iterator<Item = char> {
+        let mut rest = self.0.chars();
+        core::iter::from_fn(move || match rest.next()? {
+            '\\' => char::from_u32(
+                rest.by_ref()
+                    .take(3)
+                    .try_fold(0, |code, digit| Some(code * 8 + digit.to_digit(8)?))?,
+            ),
+            plain => Some(plain),
+        })
+    }
+}
+
+impl fmt::Display for Escaped<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.chars()
+            .try_for_each(|character| out.write_char(character))
+    }
+}
