@@ -1,0 +1,175 @@
+//! The one table of options. To add an option, give it a field in `Config` and `Options`, and a row.
+
+use super::parse::{self, Fault};
+use super::{Config, Helper, HelperMode, Nodes, Options, Placement};
+use crate::sys::ids::{CpuSet, IdSet, NodeSet};
+use crate::sys::topology::Topology;
+
+/// An option. Either setter leaves the options as they were when it refuses a value.
+pub struct Row {
+    /// What follows `NUMAHEAP_`; in lower case, the method of `Config`.
+    pub name: &'static str,
+    pub accepted: &'static str,
+    #[cfg_attr(not(test), allow(dead_code, reason = "for the manual"))]
+    pub default: &'static str,
+    #[cfg_attr(not(test), allow(dead_code, reason = "for the manual"))]
+    pub meaning: &'static str,
+    pub from_variable: fn(&mut Options, &str, Topology) -> Result<(), Fault>,
+    /// For an option whose value in code has to be checked against the machine.
+    pub from_code: Option<FromCode>,
+    /// The numbers that this machine has, for an option that takes a list.
+    pub lists: Option<Listed>,
+}
+
+type FromCode = fn(&mut Options, &Config, Topology) -> Result<(), Fault>;
+
+#[derive(Clone, Copy)]
+pub enum Listed {
+    Nodes,
+    Cpus,
+}
+
+/// Variables that belong to the `numaheap` program, which the heap passes over in silence.
+pub const OTHER_NAMES: [&str; 1] = ["LIBRARY"];
+
+pub static TABLE: [Row; 8] = [
+    Row {
+        name: "LIMIT",
+        accepted: "a size such as 512M or 1.5 GiB, or none",
+        default: "none",
+        meaning: "A hard cap on live blocks, caches, stock and metadata; 0 is none",
+        from_variable: |options, text, _| {
+            parse::limit(text).map(|bytes| options.limit = cap(bytes))
+        },
+        from_code: None,
+        lists: None,
+    },
+    Row {
+        name: "RESERVE",
+        accepted: "a size such as 512M or 1.5 GiB",
+        default: "0",
+        meaning: "Memory to prefault before the first allocation returns",
+        from_variable: |options, text, _| parse::size(text).map(|bytes| options.reserve = bytes),
+        from_code: None,
+        lists: None,
+    },
+    Row {
+        name: "PREFAULT",
+        accepted: "on or off",
+        default: "on",
+        meaning: "Fault fresh memory in before handing it out",
+        from_variable: |options, text, _| parse::switch(text).map(|on| options.prefault = on),
+        from_code: None,
+        lists: None,
+    },
+    Row {
+        name: "HUGE_PAGES",
+        accepted: "transparent, off, hugetlb-2M or hugetlb-1G",
+        default: "transparent",
+        meaning: "The kind of pages behind the heap",
+        from_variable: |options, text, _| {
+            parse::huge_pages(text).map(|kind| options.huge_pages = kind)
+        },
+        from_code: None,
+        lists: None,
+    },
+    Row {
+        name: "PLACEMENT",
+        accepted: "local, interleave, or a list of nodes such as 0,2 or 0-3",
+        default: "local",
+        meaning: "The NUMA nodes that memory comes from",
+        from_variable: |options, text, machine| {
+            options.placement = match parse::word(text).as_str() {
+                "local" => Nodes::Local,
+                "interleave" | "interleaved" => Nodes::Interleave,
+                _ => nodes(NodeSet::iter(&parse::list(text)?), machine)?,
+            };
+            Ok(())
+        },
+        from_code: Some(|options, config, machine| {
+            options.placement = match config.placement {
+                Placement::Local => Nodes::Local,
+                Placement::Interleave => Nodes::Interleave,
+                Placement::Nodes(list) => nodes(list.iter().copied(), machine)?,
+            };
+            Ok(())
+        }),
+        lists: Some(Listed::Nodes),
+    },
+    Row {
+        name: "HELPER",
+        accepted: "auto, off, or a list of CPUs such as 3 or 6-7",
+        default: "auto",
+        meaning: "The thread that prefaults ahead and gives memory back; a bare number is a CPU",
+        from_variable: |options, text, machine| {
+            options.helper = match (parse::list(text), parse::switch(text)) {
+                (Ok(list), _) => cpus(CpuSet::iter(&list), machine)?,
+                (_, Ok(false)) => HelperMode::Off,
+                (_, Ok(true)) => HelperMode::Auto,
+                _ if parse::word(text).as_str() == "auto" => HelperMode::Auto,
+                (Err(fault), _) => return Err(fault),
+            };
+            Ok(())
+        },
+        from_code: Some(|options, config, machine| {
+            options.helper = match config.helper {
+                Helper::Auto => HelperMode::Auto,
+                Helper::Off => HelperMode::Off,
+                Helper::Cpus(list) => cpus(list.iter().copied(), machine)?,
+            };
+            Ok(())
+        }),
+        lists: Some(Listed::Cpus),
+    },
+    Row {
+        name: "DECAY",
+        accepted: "a time such as 10s, 500ms or 1.5min, or never",
+        default: "10s",
+        meaning: "How long free memory is kept before it goes back to the system",
+        from_variable: |options, text, _| parse::duration(text).map(|time| options.decay = time),
+        from_code: None,
+        lists: None,
+    },
+    Row {
+        name: "STATS",
+        accepted: "on or off",
+        default: "off",
+        meaning: "Print the heap's figures to standard error at exit",
+        from_variable: |options, text, _| parse::switch(text).map(|on| options.stats = on),
+        from_code: None,
+        lists: None,
+    },
+];
+
+/// A limit of 0 is none, as it is to Docker: no program could run under it.
+pub fn cap(bytes: usize) -> Option<usize> {
+    (bytes > 0).then_some(bytes)
+}
+
+fn nodes(ids: impl Iterator<Item = u32>, machine: Topology) -> Result<Nodes, Fault> {
+    existing(ids, machine.try_online().as_ref(), Fault::NoSuchNode).map(Nodes::Listed)
+}
+
+fn cpus(ids: impl Iterator<Item = u32>, machine: Topology) -> Result<HelperMode, Fault> {
+    existing(ids, machine.try_online_cpus().as_ref(), Fault::NoSuchCpu).map(HelperMode::Dedicated)
+}
+
+/// The numbers as a set, if there are some and all are online. Where `/sys` is hidden, we take
+/// the user's word for it.
+fn existing<const WORDS: usize>(
+    ids: impl Iterator<Item = u32>,
+    online: Option<&IdSet<WORDS>>,
+    missing: fn(u32) -> Fault,
+) -> Result<IdSet<WORDS>, Fault> {
+    let mut set = IdSet::EMPTY;
+    for id in ids {
+        if !set.insert(id) || online.is_some_and(|online| !online.contains(id)) {
+            return Err(missing(id));
+        }
+    }
+    if set.is_empty() {
+        Err(Fault::Unreadable)
+    } else {
+        Ok(set)
+    }
+}
