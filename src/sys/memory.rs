@@ -1,0 +1,202 @@
+//! Mapping, advising, prefaulting and giving back memory.
+//!
+//! Addresses are integers here. The kernel's mappings count as exposed, so a pointer made from
+//! an address carries the provenance of its mapping, whoever last held the block.
+
+use super::call::{Errno, call};
+use core::ptr;
+use libc::c_int;
+
+/// A range of addresses.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub struct Extent {
+    pub start: usize,
+    pub len: usize,
+}
+
+impl Extent {
+    pub const fn new(start: usize, len: usize) -> Self {
+        Self { start, len }
+    }
+
+    pub const fn between(start: usize, end: usize) -> Self {
+        Self::new(start, end - start)
+    }
+
+    pub const fn end(self) -> usize {
+        self.start + self.len
+    }
+
+    /// The largest part that starts and ends on multiples of `unit`.
+    pub fn shrunk_to(self, unit: usize) -> Self {
+        let start = self.start.next_multiple_of(unit);
+        Self::new(start, (self.end() / unit * unit).saturating_sub(start))
+    }
+}
+
+/// The pointer to `address` in one of our mappings.
+#[inline(always)]
+pub fn pointer<T>(address: usize) -> *mut T {
+    ptr::with_exposed_provenance_mut(address)
+}
+
+/// The size of the kernel's small pages.
+pub fn page_size() -> usize {
+    #[cfg(test)]
+    if let Some(&(page, _)) = super::fault::PAGE_SIZES.get() {
+        return page;
+    }
+    // SAFETY: `sysconf` only reads a value that the loader stored.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Whether this process has turned transparent huge pages off with `prctl`.
+pub fn huge_pages_disabled() -> bool {
+    // SAFETY: the call only returns a setting. Its value 3 exempts advised memory, such as ours.
+    unsafe { call(libc::SYS_prctl, [libc::PR_GET_THP_DISABLE as usize]) == Ok(1) }
+}
+
+/// Whether `ulimit -v` or `ulimit -d` makes untouched mappings cost something.
+pub fn address_space_is_limited() -> bool {
+    [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().any(|resource| {
+        let mut limits = [u64::MAX; 2];
+        let arguments = [0, resource as usize, 0, limits.as_mut_ptr().expose_provenance()];
+        // SAFETY: the call writes two 64-bit limits, for which `limits` has room.
+        let _ = unsafe { call(libc::SYS_prlimit64, arguments) };
+        limits[0] != u64::MAX
+    })
+}
+
+/// Where the pages of a new mapping come from.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Source {
+    /// Ordinary memory, faulted in on first touch.
+    Lazy,
+    /// Small pages, faulted in before the call returns, and so before any advice or policy.
+    Populated,
+    /// The hugetlb pool of this page size.
+    Hugetlb(usize),
+}
+
+const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+
+fn mmap(hint: usize, len: usize, access: c_int, flags: c_int) -> Result<usize, Errno> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | flags;
+    debug_assert_eq!(flags & libc::MAP_FIXED, 0);
+    // SAFETY: without `MAP_FIXED`, a new mapping replaces nothing.
+    unsafe { call(libc::SYS_mmap, [hint, len, access as usize, flags as usize, usize::MAX, 0]) }
+}
+
+/// Maps zeroed memory wherever there is room.
+pub fn map(len: usize) -> Result<Extent, Errno> {
+    mmap(0, len, READ_WRITE, 0).map(|start| Extent::new(start, len))
+}
+
+/// Maps zeroed memory at exactly `extent`, or fails with `EEXIST` if any of it is taken.
+pub fn map_at(extent: Extent, source: Source) -> Result<(), Errno> {
+    let flags = match source {
+        Source::Lazy => 0,
+        Source::Populated => libc::MAP_POPULATE,
+        Source::Hugetlb(size) => libc::MAP_HUGETLB | (size.ilog2() as c_int) << libc::MAP_HUGE_SHIFT,
+    };
+    let start = mmap(extent.start, extent.len, READ_WRITE, flags | libc::MAP_FIXED_NOREPLACE)?;
+    if start == extent.start {
+        return Ok(());
+    }
+    // Kernels before 4.17, valgrind and qemu-user take the address as a mere hint.
+    // SAFETY: the mapping was made just now, and nobody else knows of it.
+    let _ = unsafe { unmap(Extent::new(start, extent.len)) };
+    Err(Errno(libc::EEXIST))
+}
+
+/// Maps `len` zeroed bytes such that the one at `offset` lies on a multiple of `align`.
+///
+/// All three are multiples of the page size.
+pub fn map_aligned(len: usize, offset: usize, align: usize) -> Result<Extent, Errno> {
+    let room = map(len.checked_add(align).ok_or(Errno(libc::ENOMEM))?)?;
+    let kept = Extent::new((room.start + offset).next_multiple_of(align) - offset, len);
+    for spare in [Extent::between(room.start, kept.start), Extent::between(kept.end(), room.end())] {
+        if spare.len > 0 {
+            // SAFETY: the mapping is new and ours. If this fails, only untouched addresses stay.
+            let _ = unsafe { unmap(spare) };
+        }
+    }
+    Ok(kept)
+}
+
+/// Asks the kernel for a stretch of `len` addresses that is vacant at this moment.
+pub fn vacant(len: usize) -> Result<Extent, Errno> {
+    let extent = Extent::new(mmap(0, len, libc::PROT_NONE, libc::MAP_NORESERVE)?, len);
+    // SAFETY: the mapping was made just now, and nobody else knows of it.
+    unsafe { unmap(extent) }.map(|()| extent)
+}
+
+/// Removes a mapping.
+///
+/// # Safety
+/// `extent` is the caller's, and nothing uses it again.
+pub unsafe fn unmap(extent: Extent) -> Result<(), Errno> {
+    // SAFETY: as the caller promises.
+    unsafe { call(libc::SYS_munmap, [extent.start, extent.len]) }.map(drop)
+}
+
+/// Resizes a mapping, moving its pages rather than their bytes if it cannot stay and `may_move`.
+///
+/// # Safety
+/// `extent` is the caller's. On success nothing uses what now lies outside the result.
+pub unsafe fn remap(extent: Extent, len: usize, may_move: bool) -> Result<Extent, Errno> {
+    let flags = if may_move { libc::MREMAP_MAYMOVE } else { 0 };
+    // SAFETY: as the caller promises; without `MREMAP_FIXED` nothing else is replaced.
+    unsafe { call(libc::SYS_mremap, [extent.start, extent.len, len, flags as usize]) }
+        .map(|start| Extent::new(start, len))
+}
+
+/// Advice that changes how memory is backed, never what it holds.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+#[repr(i32)]
+pub enum Advice {
+    HugePages = libc::MADV_HUGEPAGE,
+    SmallPages = libc::MADV_NOHUGEPAGE,
+    /// Splits a huge page that the range covers in part, so that the part can really be freed.
+    Split = libc::MADV_COLD,
+    /// Faults pages in, and reports a shortage instead of raising `SIGBUS`. Needs Linux 5.14.
+    Populate = libc::MADV_POPULATE_WRITE,
+}
+
+/// Gives the kernel `advice` about `extent`.
+pub fn advise(extent: Extent, advice: Advice) -> Result<(), Errno> {
+    // SAFETY: no `Advice` changes the contents or the access rights of memory.
+    unsafe { call(libc::SYS_madvise, [extent.start, extent.len, advice as usize]) }.map(drop)
+}
+
+/// Faults memory in by writing a zero every `stride` bytes.
+///
+/// # Safety
+/// `extent` is mapped and the caller's alone, and may have those bytes zeroed.
+pub unsafe fn touch(extent: Extent, stride: usize) {
+    for address in (extent.start..extent.end()).step_by(stride) {
+        // SAFETY: as the caller promises.
+        unsafe { pointer::<u8>(address).write_volatile(0) };
+    }
+}
+
+/// Gives pages back to the kernel. They read as zeroes afterwards.
+///
+/// # Safety
+/// `extent` is the caller's, and nothing needs its contents.
+pub unsafe fn discard(extent: Extent) -> Result<(), Errno> {
+    let advice = libc::MADV_DONTNEED as usize;
+    // SAFETY: as the caller promises.
+    unsafe { call(libc::SYS_madvise, [extent.start, extent.len, advice]) }.map(drop)
+}
+
+/// Sets the low bit of one byte of `report` for each resident page from `start` on.
+pub fn residency(start: usize, report: &mut [u8]) -> Result<(), Errno> {
+    let len = report.len() * page_size();
+    #[cfg(test)]
+    if super::fault::PAGE_SIZES.get().is_some() {
+        return Err(Errno(libc::ENOSYS));
+    }
+    // SAFETY: the kernel writes one byte for each page, which is the length of `report`.
+    unsafe { call(libc::SYS_mincore, [start, len, report.as_mut_ptr().expose_provenance()]) }.map(drop)
+}

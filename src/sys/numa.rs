@@ -1,0 +1,112 @@
+//! Memory policies, and where threads and pages are.
+
+use super::call::{Errno, call};
+use super::ids::NodeSet;
+use super::memory::{Extent, page_size};
+use super::topology::Node;
+
+/// The length of a node mask as the kernel wants it stated: one more than its bits.
+const MASK_BITS: usize = 8 * size_of::<NodeSet>() + 1;
+
+const MPOL_PREFERRED: usize = 1;
+const MPOL_BIND: usize = 2;
+const MPOL_INTERLEAVE: usize = 3;
+const MPOL_PREFERRED_MANY: usize = 5;
+const MPOL_WEIGHTED_INTERLEAVE: usize = 6;
+const MPOL_F_RELATIVE_NODES: usize = 1 << 14;
+const MPOL_MODE_FLAGS: usize = 0b111 << 13;
+const MPOL_F_MEMS_ALLOWED: usize = 1 << 2;
+/// The same on every architecture, and not yet in `libc` for all of them.
+const SYS_SET_MEMPOLICY_HOME_NODE: libc::c_long = 450;
+
+/// Which nodes the kernel takes pages from.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Policy {
+    /// The node of the thread that first touches the page.
+    Default,
+    /// These nodes while they have room, then the nearest others.
+    Prefer(NodeSet),
+    /// These nodes only.
+    Bind(NodeSet),
+    /// These nodes in turn.
+    Interleave(NodeSet),
+}
+
+fn get_mempolicy(flags: usize) -> Result<(usize, NodeSet), Errno> {
+    let (mut mode, mut nodes) = (0_i32, NodeSet::EMPTY);
+    let mask = nodes.words_mut().as_mut_ptr().expose_provenance();
+    let arguments = [(&raw mut mode).expose_provenance(), mask, MASK_BITS, 0, flags];
+    // SAFETY: the kernel writes one integer and at most `MASK_BITS - 1` bits.
+    unsafe { call(libc::SYS_get_mempolicy, arguments) }?;
+    Ok((mode as usize, nodes))
+}
+
+/// The nodes that this thread's cpuset lets it take memory from.
+pub fn allowed_nodes() -> Result<NodeSet, Errno> {
+    get_mempolicy(MPOL_F_MEMS_ALLOWED).map(|(_, nodes)| nodes)
+}
+
+/// This thread's policy, such as `numactl` leaves it.
+pub fn inherited_policy() -> Result<Policy, Errno> {
+    let (mode, mut nodes) = get_mempolicy(0)?;
+    if mode & MPOL_F_RELATIVE_NODES != 0 {
+        let (allowed, positions) = (allowed_nodes()?, nodes);
+        nodes = NodeSet::EMPTY;
+        for position in positions.iter() {
+            let node = allowed.iter().cycle().nth(position as usize);
+            nodes.insert(node.unwrap_or(0));
+        }
+    }
+    Ok(match mode & !MPOL_MODE_FLAGS {
+        _ if nodes.is_empty() => Policy::Default,
+        MPOL_PREFERRED | MPOL_PREFERRED_MANY => Policy::Prefer(nodes),
+        MPOL_INTERLEAVE | MPOL_WEIGHTED_INTERLEAVE => Policy::Interleave(nodes),
+        _ => Policy::Bind(nodes),
+    })
+}
+
+/// Sets the policy for pages of `extent` that have yet to be faulted in.
+pub fn place(extent: Extent, policy: &Policy) -> Result<(), Errno> {
+    let (mode, nodes) = match policy {
+        Policy::Default => return Ok(()),
+        Policy::Prefer(nodes) if nodes.len() == 1 => (MPOL_PREFERRED, nodes),
+        Policy::Prefer(nodes) => (MPOL_PREFERRED_MANY, nodes),
+        Policy::Bind(nodes) => (MPOL_BIND, nodes),
+        Policy::Interleave(nodes) => (MPOL_INTERLEAVE, nodes),
+    };
+    let mask = nodes.words().as_ptr().expose_provenance();
+    // SAFETY: the kernel reads the mask only, and a policy never changes what memory holds.
+    unsafe { call(libc::SYS_mbind, [extent.start, extent.len, mode, mask, MASK_BITS, 0]) }.map(drop)
+}
+
+/// Makes `node` the first choice among the several that `extent` was placed on. Needs Linux 5.17.
+pub fn place_first_on(extent: Extent, node: Node) -> Result<(), Errno> {
+    // SAFETY: the call takes no pointer, and a policy never changes what memory holds.
+    unsafe { call(SYS_SET_MEMPOLICY_HOME_NODE, [extent.start, extent.len, node.0 as usize]) }.map(drop)
+}
+
+/// The CPU that this thread runs on. It takes a few nanoseconds and no system call.
+#[inline]
+pub fn current_cpu() -> Option<u32> {
+    // SAFETY: the function has no preconditions.
+    u32::try_from(unsafe { libc::sched_getcpu() }).ok()
+}
+
+/// The CPU that this thread runs on and its node, from a system call.
+pub fn current_cpu_and_node() -> Result<(u32, Node), Errno> {
+    let (mut cpu, mut node) = (0_u32, 0_u32);
+    let arguments = [(&raw mut cpu).expose_provenance(), (&raw mut node).expose_provenance()];
+    // SAFETY: the kernel writes one integer through each pointer.
+    unsafe { call(libc::SYS_getcpu, arguments) }?;
+    Ok((cpu, Node(node)))
+}
+
+/// The node that holds the page at `address`, if it is resident. It does not fault the page in.
+pub fn node_of_page(address: usize) -> Option<Node> {
+    let (page, mut status) = (address & !(page_size() - 1), -1_i32);
+    let (pages, statuses) = (&raw const page, &raw mut status);
+    let arguments = [0, 1, pages.expose_provenance(), 0, statuses.expose_provenance(), 0];
+    // SAFETY: with no target nodes, the kernel only reads one address and writes one status.
+    unsafe { call(libc::SYS_move_pages, arguments) }.ok()?;
+    u32::try_from(status).ok().map(Node)
+}
