@@ -1,14 +1,25 @@
 //! Every system call, and all that is read from `/sys` and `/proc`.
 //!
-//! Nothing here allocates, unwinds or takes a lock, so all of it may run inside the allocator.
+//! Nothing here unwinds, and nothing allocates unless it says so, so it may run inside the
+//! allocator.
 
 #![allow(unsafe_code)]
 
+pub mod bell;
+pub mod call;
 mod cgroup;
+pub mod clock;
+#[cfg(test)]
+pub mod fault;
 pub mod file;
 #[cfg(test)]
 pub mod fixture;
 pub mod headroom;
 pub mod ids;
+pub mod lock;
+pub mod memory;
+pub mod numa;
 pub mod stderr;
+pub mod sync;
+pub mod thread;
 pub mod topology;

@@ -1,0 +1,98 @@
+//! All that the synchronisation protocols are built from.
+//!
+//! The protocols import nothing else, so `tests/loom_heap` can compile the same files against
+//! loom's versions of these names.
+
+use super::call::call;
+use core::sync::atomic::{AtomicBool, compiler_fence};
+use core::time::Duration;
+
+pub use core::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize, Ordering, fence};
+
+/// How often a thread retries a lock before it sleeps. Locks are held for under a microsecond,
+/// and sleeping costs several.
+pub const SPINS: u32 = 200;
+
+/// Sleeps while `word` holds `expected`, until a [`wake`] or the time-out. May return early.
+pub fn wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
+    let timeout = timeout.map(|timeout| libc::timespec {
+        tv_sec: timeout.as_secs().min(i32::MAX as u64) as _,
+        tv_nsec: timeout.subsec_nanos() as _,
+    });
+    let timeout = timeout
+        .as_ref()
+        .map_or(0, |it| core::ptr::from_ref(it).expose_provenance());
+    let operation = (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as usize;
+    let arguments = [
+        word.as_ptr().expose_provenance(),
+        operation,
+        expected as usize,
+        timeout,
+    ];
+    // SAFETY: the kernel only reads the word and the time-out, which outlive the call.
+    let _ = unsafe { call(libc::SYS_futex, arguments) };
+}
+
+/// Wakes one thread that sleeps in [`wait`] on `word`.
+pub fn wake(word: &AtomicU32) {
+    let operation = (libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG) as usize;
+    // SAFETY: the kernel uses the address only as a key.
+    let _ = unsafe {
+        call(
+            libc::SYS_futex,
+            [word.as_ptr().expose_provenance(), operation, 1],
+        )
+    };
+}
+
+/// The free half of an asymmetric fence. Against a [`heavy_fence`] it acts as a full fence.
+#[inline(always)]
+pub fn light_fence() {
+    compiler_fence(Ordering::SeqCst);
+}
+
+static HEAVY_FENCE_REFUSED: AtomicBool = AtomicBool::new(false);
+
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: the call touches no memory.
+    unsafe { call(libc::SYS_membarrier, [command as usize]) }.is_ok()
+}
+
+/// Announces heavy fences. This is instant while the process has one thread, and slow afterwards.
+pub fn prepare_heavy_fence() -> bool {
+    let accepted = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
+    HEAVY_FENCE_REFUSED.store(!accepted, Ordering::Relaxed);
+    accepted
+}
+
+/// Runs a full fence on every thread of the process. Returns false if the kernel refuses.
+#[must_use]
+pub fn heavy_fence() -> bool {
+    let run = || membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+    let done = run() || (prepare_heavy_fence() && run());
+    HEAVY_FENCE_REFUSED.store(!done, Ordering::Relaxed);
+    done
+}
+
+/// Whether the kernel refused the latest call for heavy fences.
+pub fn heavy_fence_refused() -> bool {
+    HEAVY_FENCE_REFUSED.load(Ordering::Relaxed)
+}
+
+/// The thread that holds every lock across a `fork`, or zero.
+static FORKER: AtomicUsize = AtomicUsize::new(0);
+
+fn this_thread() -> usize {
+    // SAFETY: the function has no preconditions.
+    unsafe { libc::pthread_self() as usize }
+}
+
+/// Records whether this thread holds every lock.
+pub fn set_forking(forking: bool) {
+    FORKER.store(if forking { this_thread() } else { 0 }, Ordering::Relaxed);
+}
+
+/// Whether this thread holds every lock.
+pub fn is_forking() -> bool {
+    FORKER.load(Ordering::Relaxed) == this_thread()
+}
