@@ -10,3 +10,7 @@ mod sys;
 mod options;
 
 pub use options::{Config, Helper, HugePages, Placement};
+
+// hwloc2's copy of hwloc's object structure is right only where pointers have 64 bits.
+#[cfg(all(feature = "hwloc", target_os = "linux", target_pointer_width = "64"))]
+pub mod hwloc;
