@@ -58,7 +58,7 @@ impl<const WORDS: usize> IdSet<WORDS> {
     }
 
     /// The members, lowest first.
-    pub fn iter(&self) -> impl Iterator<Item = u32> {
+    pub fn iter(&self) -> impl Iterator<Item = u32> + Clone {
         self.0.iter().zip(0u32..).flat_map(|(&word, index)| {
             let mut rest = word;
             iter::from_fn(move || {
