@@ -1,0 +1,5 @@
+//! The workloads on real crates.
+
+fn main() {
+    entrant::main(real::WORKLOADS);
+}

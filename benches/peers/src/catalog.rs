@@ -1,0 +1,221 @@
+//! Who is measured, and on what.
+
+/// What an entrant's figures are used for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// numaheap on its default settings.
+    Ours,
+    /// Another allocator on its default settings.
+    Peer,
+    /// A peer set up for large buffers as its manual advises.
+    Tuned,
+    /// No competitor, but a variant of one workload, run in turn with the entrants for comparison.
+    Reference {
+        of: &'static str,
+        variant: &'static str,
+    },
+}
+
+/// An allocator with its settings.
+pub struct Entrant {
+    pub name: &'static str,
+    pub role: Role,
+    /// The feature of the `entrant` package that links this allocator.
+    pub allocator: &'static str,
+    pub env: &'static [(&'static str, &'static str)],
+}
+
+pub const OURS: &str = "numaheap";
+
+pub const ENTRANTS: &[Entrant] = &[
+    entrant(OURS, Role::Ours),
+    entrant("glibc", Role::Peer),
+    entrant("jemalloc", Role::Peer),
+    entrant("mimalloc", Role::Peer),
+    entrant("snmalloc", Role::Peer),
+    entrant("rpmalloc", Role::Peer),
+    Entrant {
+        // Its per-CPU caches need the thread's one `rseq` registration, which glibc would take.
+        env: &[("GLIBC_TUNABLES", "glibc.pthread.rseq=0")],
+        ..entrant("tcmalloc", Role::Peer)
+    },
+    Entrant {
+        allocator: "glibc",
+        env: &[("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")],
+        ..entrant("glibc-tuned", Role::Tuned)
+    },
+    Entrant {
+        allocator: "jemalloc",
+        env: &[(
+            "_RJEM_MALLOC_CONF",
+            "thp:always,background_thread:true,oversize_threshold:0",
+        )],
+        ..entrant("jemalloc-tuned", Role::Tuned)
+    },
+    reference("reserved", OURS, "chunks", "chunks-reserved"),
+    reference("floor", "glibc", "chunks", "chunks-floor"),
+    reference("no-alloc", "glibc", "cached", "cached-no-alloc"),
+];
+
+const fn entrant(name: &'static str, role: Role) -> Entrant {
+    Entrant {
+        name,
+        role,
+        allocator: name,
+        env: &[],
+    }
+}
+
+const fn reference(
+    name: &'static str,
+    allocator: &'static str,
+    of: &'static str,
+    variant: &'static str,
+) -> Entrant {
+    Entrant {
+        allocator,
+        ..entrant(name, Role::Reference { of, variant })
+    }
+}
+
+impl Entrant {
+    /// The name under which this entrant's program runs `workload`, if it takes part.
+    pub fn runs(&self, workload: &Workload) -> Option<&'static str> {
+        match self.role {
+            Role::Ours | Role::Peer => Some(workload.name),
+            Role::Tuned => matches!(workload.group, Large | Idle).then_some(workload.name),
+            Role::Reference { of, variant } => (of == workload.name).then_some(variant),
+        }
+    }
+
+    /// Whether this is another allocator, tuned or not.
+    pub fn is_peer(&self) -> bool {
+        matches!(self.role, Role::Peer | Role::Tuned)
+    }
+
+    /// The words that select this entrant on the command line.
+    pub fn tags(&self) -> [&'static str; 3] {
+        let group = match self.role {
+            Role::Ours => OURS,
+            Role::Peer => "peers",
+            Role::Tuned => "tuned",
+            Role::Reference { .. } => "references",
+        };
+        // The word "numaheap" covers everything that needs numaheap built.
+        let ours = self.allocator == OURS;
+        [self.name, group, if ours { OURS } else { group }]
+    }
+}
+
+/// A kind of work.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Group {
+    Large,
+    Small,
+    Medium,
+    Real,
+    /// A bare loop, which shows scaling and is left out of the means.
+    Scaling,
+    /// Memory alone, at a thread count of the workload's own.
+    Memory,
+    /// The same after a long sleep, so the entrants run side by side, and once.
+    Idle,
+}
+use Group::*;
+
+impl Group {
+    pub fn is_timed(self) -> bool {
+        !matches!(self, Memory | Idle)
+    }
+
+    /// Whether the group counts in the geometric means.
+    pub fn is_general(self) -> bool {
+        matches!(self, Small | Medium | Real)
+    }
+}
+
+/// What the harness must know of a workload. Its code is in `synthetic/` or `real/`.
+pub struct Workload {
+    pub name: &'static str,
+    pub group: Group,
+    /// The work makes no sense on fewer threads.
+    pub min_threads: usize,
+    pub about: &'static str,
+}
+
+#[rustfmt::skip]
+pub const WORKLOADS: &[Workload] = &[
+    workload("chunks",        Large,   1, "128 × 8 MiB, filled and kept"),
+    workload("chunk-reuse",   Large,   1, "allocate and free 8 MiB"),
+    workload("growing",       Large,   2, "growing vectors passed to consumers"),
+    workload("buffers",       Large,   1, "1–48 MiB replaced at random"),
+    workload("small-churn",   Small,   1, "8 B–1 KiB replaced at random"),
+    workload("trees",         Small,   1, "binary trees"),
+    workload("handoff",       Small,   2, "small blocks freed by another thread"),
+    workload("short-threads", Small,   1, "short-lived threads"),
+    workload("server",        Small,   1, "blocks inherited by new threads"),
+    workload("false-active",  Small,   2, "false sharing, active"),
+    workload("false-passive", Small,   2, "false sharing, passive"),
+    workload("aged",          Small,   1, "an aged, fragmented heap"),
+    workload("medium-churn",  Medium,  1, "1–256 KiB replaced at random"),
+    workload("json",          Real,    1, "serde_json values"),
+    workload("syn",           Real,    1, "parsing Rust with syn"),
+    workload("regex",         Real,    1, "compiling and running regexes"),
+    workload("maps",          Real,    1, "maps of strings"),
+    workload("rayon",         Real,    1, "an inverted index on rayon"),
+    workload("tokio",         Real,    1, "a key-value service on tokio"),
+    workload("arrow",         Real,    1, "Arrow batches"),
+    workload("cached",        Scaling, 1, "allocate and free 64 B"),
+    workload("many-threads",  Memory,  1, "1,000 threads with a few blocks each"),
+    workload("small-program", Memory,  1, "550 KiB held in small blocks"),
+    workload("idle",          Idle,    1, "15 s after 2 GiB is freed"),
+];
+
+const fn workload(
+    name: &'static str,
+    group: Group,
+    min_threads: usize,
+    about: &'static str,
+) -> Workload {
+    Workload {
+        name,
+        group,
+        min_threads,
+        about,
+    }
+}
+
+impl Workload {
+    /// The binary of the `entrant` package that holds this workload.
+    pub fn program(&self) -> &'static str {
+        match self.group {
+            Real => "real",
+            _ => "synthetic",
+        }
+    }
+
+    /// More memory than a run on `threads` busy threads needs under a reasonable allocator.
+    pub fn bytes_needed(&self, threads: usize) -> usize {
+        let mebibytes = match (self.group, self.name) {
+            (Idle, _) => 2250,
+            (_, "chunks") => 1280,
+            (_, "buffers") => 768 * threads,
+            (_, "growing" | "aged" | "rayon") => 256 * threads,
+            _ => 96 * threads,
+        };
+        mebibytes << 20
+    }
+
+    /// The words that select this workload on the command line.
+    pub fn tags(&self) -> [&'static str; 3] {
+        let group = match self.group {
+            Large => "large",
+            Small => "small",
+            Medium => "medium",
+            Real => "real",
+            Scaling => "scaling",
+            Memory | Idle => "memory",
+        };
+        [self.name, group, self.program()]
+    }
+}

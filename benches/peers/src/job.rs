@@ -1,0 +1,59 @@
+//! The unit that is run: a command with an environment, in a process of its own.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+/// A run that lasts this many seconds has hung: the longest sleeps for 15.
+const TIME_LIMIT: u32 = 120;
+
+pub struct Job {
+    pub program: PathBuf,
+    pub args: Vec<String>,
+    /// Added to the harness's own environment.
+    pub env: Vec<(String, String)>,
+}
+
+/// What a job prints: one JSON object.
+#[derive(Deserialize)]
+pub struct Sample {
+    pub checksum: String,
+    #[serde(flatten)]
+    pub figures: BTreeMap<String, f64>,
+}
+
+impl Job {
+    pub fn run(&self) -> Result<Sample> {
+        let mut command = Command::new(&self.program);
+        command.args(&self.args).envs(self.env.iter().cloned());
+        // SAFETY: `alarm` is safe to call between `fork` and `exec`. Its timer survives the `exec`.
+        unsafe {
+            command.pre_exec(|| {
+                libc::alarm(TIME_LIMIT);
+                Ok(())
+            })
+        };
+        let output = command.stderr(Stdio::inherit()).output();
+        let output = output.with_context(|| format!("cannot start `{self}`"))?;
+        let status = output.status;
+        let hung = status.signal() == Some(libc::SIGALRM);
+        ensure!(!hung, "`{self}` did not end within {TIME_LIMIT} s");
+        ensure!(status.success(), "`{self}` failed: {status}");
+        serde_json::from_slice(&output.stdout).with_context(|| format!("`{self}` gave no report"))
+    }
+}
+
+/// The job as one would type it, to run it again under a debugger or a profiler.
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for (name, value) in &self.env {
+            write!(f, "{name}={value} ")?;
+        }
+        write!(f, "{} {}", self.program.display(), self.args.join(" "))
+    }
+}

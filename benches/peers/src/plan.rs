@@ -1,0 +1,145 @@
+//! Turns a selection into contests, and runs them.
+
+use std::collections::BTreeSet;
+use std::thread;
+
+use anyhow::{Result, ensure};
+
+use crate::catalog::{Entrant, Group, Workload};
+use crate::job::{Job, Sample};
+use crate::machine;
+use crate::programs::{Lto, Program};
+use crate::results::{P999, Row, Setting};
+
+/// One workload at one setting, and those who run it.
+pub struct Contest {
+    workload: &'static Workload,
+    /// None where only memory is measured.
+    setting: Option<Setting>,
+    lto: Lto,
+    entrants: Vec<&'static Entrant>,
+    /// Whether a second pass times single calls.
+    latency: bool,
+}
+
+/// Every timed workload at every setting, and then those that measure memory, once each.
+pub fn contests(
+    workloads: &[&'static Workload],
+    entrants: &[&'static Entrant],
+    settings: &BTreeSet<Setting>,
+    latency: bool,
+) -> Vec<Contest> {
+    let first_lto = settings.first().map_or(Lto::Off, |setting| setting.lto);
+    let mut contests = Vec::new();
+    for setting in settings.iter().copied().map(Some).chain([None]) {
+        for &workload in workloads {
+            let timed = workload.group.is_timed();
+            let fits = setting.map_or(!timed, |s| timed && s.threads >= workload.min_threads);
+            let mut entrants = entrants.to_vec();
+            entrants.retain(|entrant| entrant.runs(workload).is_some());
+            if fits && !entrants.is_empty() {
+                contests.push(Contest {
+                    workload,
+                    setting,
+                    lto: setting.map_or(first_lto, |setting| setting.lto),
+                    entrants,
+                    latency: latency && timed,
+                });
+            }
+        }
+    }
+    contests
+}
+
+impl Contest {
+    pub fn title(&self) -> String {
+        match self.setting {
+            Some(setting) => format!("{}, {setting}", self.workload.name),
+            None => self.workload.name.into(),
+        }
+    }
+
+    /// The programs that must be built first.
+    pub fn programs(&self) -> impl Iterator<Item = Program> {
+        let passes = |entrant| [false, self.latency].map(|latency| self.program(entrant, latency));
+        self.entrants.iter().copied().flat_map(passes)
+    }
+
+    fn program(&self, entrant: &Entrant, latency: bool) -> Program {
+        Program {
+            allocator: entrant.allocator,
+            binary: self.workload.program(),
+            lto: self.lto,
+            latency,
+        }
+    }
+
+    fn job(&self, entrant: &Entrant, latency: bool) -> Job {
+        let name = entrant.runs(self.workload).map(String::from);
+        let threads = self.setting.map(|setting| setting.threads.to_string());
+        let env = entrant.env.iter();
+        Job {
+            program: self.program(entrant, latency).path(),
+            args: name.into_iter().chain(threads).collect(),
+            env: env.map(|&(k, v)| (k.into(), v.into())).collect(),
+        }
+    }
+
+    /// Runs each entrant `runs` times, and fails if any two checksums differ.
+    pub fn run(&self, runs: usize) -> Result<Row> {
+        let mut samples = match self.workload.group {
+            Group::Idle => self.side_by_side()?,
+            _ => self.in_turns(runs, false)?,
+        };
+        if self.latency {
+            for (entrant, mut sample) in self.in_turns(runs, true)? {
+                sample.figures.retain(|name, _| name == P999);
+                samples.push((entrant, sample));
+            }
+        }
+        let mut row = Row::new(self.workload.name, self.setting);
+        let (first, expected) = (samples[0].0, samples[0].1.checksum.clone());
+        for (entrant, Sample { checksum, figures }) in samples {
+            let (job, other) = (self.job(entrant, false), self.job(first, false));
+            ensure!(
+                checksum == expected,
+                "checksums differ: {checksum} from `{job}`, {expected} from `{other}`"
+            );
+            row.add(entrant.name, figures);
+        }
+        Ok(row)
+    }
+
+    /// One entrant at a time, each round starting with the next, so that a slow spell of the
+    /// machine falls on all of them alike.
+    fn in_turns(&self, runs: usize, latency: bool) -> Result<Vec<(&'static Entrant, Sample)>> {
+        let threads = self.setting.map_or(1, |setting| setting.threads);
+        let bytes = self.workload.bytes_needed(threads.min(machine::cores()));
+        let mut order = self.entrants.clone();
+        let mut samples = Vec::new();
+        for _ in 0..runs {
+            for &entrant in &order {
+                machine::warm(bytes)?;
+                samples.push((entrant, self.job(entrant, latency).run()?));
+            }
+            order.rotate_left(1);
+        }
+        Ok(samples)
+    }
+
+    /// As many entrants at once as memory allows.
+    fn side_by_side(&self) -> Result<Vec<(&'static Entrant, Sample)>> {
+        let at_once = machine::spare_memory()? / self.workload.bytes_needed(1);
+        ensure!(at_once > 0, "too little memory for {}", self.title());
+        let mut samples = Vec::new();
+        for wave in self.entrants.chunks(at_once) {
+            samples.extend(thread::scope(|scope| {
+                let start =
+                    |&entrant| scope.spawn(move || Ok((entrant, self.job(entrant, false).run()?)));
+                let running: Vec<_> = wave.iter().map(start).collect();
+                Vec::from_iter(running.into_iter().map(|job| job.join().unwrap()))
+            }));
+        }
+        samples.into_iter().collect()
+    }
+}

@@ -1,0 +1,201 @@
+//! The tables that a run prints.
+
+use crate::catalog::{ENTRANTS, Entrant, Group, OURS, Role};
+use crate::results::*;
+use crate::table::Table;
+use crate::targets::{Limit, TARGETS, Target};
+
+/// The whole report, as Markdown.
+pub fn markdown(results: &Results) -> String {
+    let mut tables = Vec::new();
+    for setting in results.settings() {
+        let rows = results.rows(setting, Group::is_timed);
+        let general = results.rows(setting, Group::is_general);
+        let title = |what| format!("{what}: {setting}");
+        tables.extend([
+            times(title("Time over the best peer's"), &rows),
+            figures(title("Peak memory in MiB"), &rows, PEAK, mebibytes),
+            figures(title("Page faults"), &rows, FAULTS, count),
+            figures(title("p99.9 of a call"), &rows, P999, duration),
+            means(title("Geometric means"), &general),
+        ]);
+    }
+    tables.extend([references(results), memory(results), verdicts(results)]);
+    let tables: String = tables.iter().flatten().map(|t| format!("\n{t}")).collect();
+    format!(
+        "{}.\nMedians of {} interleaved runs; ± is half the interquartile range.\n\
+         \"General\" is the small, medium and real workloads that were run.\n{}{tables}",
+        results.machine,
+        results.runs,
+        absent_peers(results),
+    )
+}
+
+/// Warns that "the best peer" is the best of fewer than all.
+fn absent_peers(results: &Results) -> String {
+    let ran = |entrant: &Entrant| results.rows.iter().any(|row| row.has(entrant.name));
+    let absent = ENTRANTS.iter().filter(|e| e.is_peer() && !ran(e));
+    match Vec::from_iter(absent.map(|entrant| entrant.name)).join(", ") {
+        names if names.is_empty() => names,
+        names => format!("Not in this run, and so in no ratio or verdict: {names}.\n"),
+    }
+}
+
+/// The entrants that have a column: all but the references.
+fn allocators() -> impl Iterator<Item = &'static str> {
+    let entrants = ENTRANTS.iter().filter(|e| e.is_peer() || e.name == OURS);
+    entrants.map(|entrant| entrant.name)
+}
+
+/// A line of a table: its labels, then a cell for each allocator.
+fn line(labels: &[&str], cell: impl Fn(&str) -> Option<String>) -> Vec<String> {
+    let cells = allocators().map(|name| cell(name).unwrap_or_default());
+    labels.iter().map(|&l| l.into()).chain(cells).collect()
+}
+
+fn by_allocator(title: String, labels: &[&str], rows: Vec<Vec<String>>) -> Option<Table> {
+    let header = line(labels, |name| Some(name.into()));
+    Table {
+        title,
+        header,
+        rows,
+    }
+    .pruned(1)
+}
+
+fn times(title: String, rows: &[&Row]) -> Option<Table> {
+    let ratios = |row: &&Row| {
+        let best = row.best(Entrant::is_peer, SECONDS).map(|best| best.1);
+        let label = best.map(duration).unwrap_or_default();
+        line(&[&row.workload, &label], |name| {
+            let time = row.get(name, SECONDS)?;
+            let figure = best.map_or(duration(time), |best| ratio(time / best));
+            Some(figure + &spread(row, name))
+        })
+    };
+    let lines = rows.iter().map(ratios).collect();
+    by_allocator(title, &["workload", "best peer"], lines)
+}
+
+fn figures(title: String, rows: &[&Row], figure: &str, show: fn(f64) -> String) -> Option<Table> {
+    let medians = |row: &&Row| line(&[&row.workload], |name| row.get(name, figure).map(show));
+    by_allocator(title, &["workload"], rows.iter().map(medians).collect())
+}
+
+fn means(title: String, rows: &[&Row]) -> Option<Table> {
+    let mut lines = Vec::new();
+    for (what, figure) in [("time", SECONDS), ("peak", PEAK)] {
+        lines.push(line(&[&format!("{what} / mimalloc's")], |name| {
+            geometric_mean(rows, |row| row.ratio(name, "mimalloc", figure)).map(ratio)
+        }));
+        lines.push(line(&[&format!("{what} / the best peer's")], |name| {
+            geometric_mean(rows, |row| row.to_best(name, figure)).map(ratio)
+        }));
+    }
+    by_allocator(title, &[&format!("general ({})", rows.len())], lines)
+}
+
+fn references(results: &Results) -> Option<Table> {
+    let mut rows = Vec::new();
+    for entrant in ENTRANTS {
+        let Role::Reference { variant, .. } = entrant.role else {
+            continue;
+        };
+        rows.extend(results.rows.iter().filter_map(|row| {
+            Some(vec![
+                format!("{variant}: {}", row.setting?),
+                duration(row.get(entrant.name, SECONDS)?) + &spread(row, entrant.name),
+                count(row.get(entrant.name, FAULTS)?),
+            ])
+        }));
+    }
+    Table {
+        title: "References".into(),
+        header: ["variant", "time", "faults"].map(String::from).into(),
+        rows,
+    }
+    .pruned(1)
+}
+
+fn memory(results: &Results) -> Option<Table> {
+    let medians = |workload, what, figure, show: fn(f64) -> String| {
+        let cell = |name: &str| results.row(workload, None)?.get(name, figure).map(show);
+        line(&[&format!("{workload}: {what}")], cell)
+    };
+    let lines = vec![
+        medians("many-threads", "peak MiB", PEAK, mebibytes),
+        medians("small-program", "anonymous MiB", ANONYMOUS, mebibytes),
+        medians("small-program", "threads", THREADS, count),
+        medians("idle", "resident MiB (one run)", RESIDENT, mebibytes),
+    ];
+    by_allocator("Memory alone".into(), &["workload"], lines)
+}
+
+fn verdicts(results: &Results) -> Option<Table> {
+    let settings = Vec::from_iter(results.settings().into_iter().map(Some).chain([None]));
+    let verdicts = |target: &Target| {
+        let limit = match target.limit {
+            Limit::AtMost(limit) => format!("≤ {limit}"),
+            Limit::Under(limit) => format!("< {limit}"),
+            Limit::AtLeast(limit) => format!("≥ {limit}"),
+        };
+        let verdict = |&setting| {
+            let (value, blamed) = target.figure.at(results, setting)?;
+            let blamed = blamed.map(|name| format!(" ({name})")).unwrap_or_default();
+            let met = target.limit.allows(value);
+            let decimals = if value.fract() == 0.0 { 0 } else { 3 };
+            let word = if met { "met" } else { "MISSED" };
+            Some(format!("{value:.decimals$}{blamed} {word}"))
+        };
+        let cells = settings.iter().map(|s| verdict(s).unwrap_or_default());
+        Vec::from_iter([target.what.into(), limit].into_iter().chain(cells))
+    };
+    let name = |setting: &Option<Setting>| setting.map_or("memory alone".into(), |s| s.to_string());
+    let labels = ["target", "limit"].map(String::from).into_iter();
+    let mut table = Table {
+        title: String::new(),
+        header: labels.chain(settings.iter().map(name)).collect(),
+        rows: TARGETS.iter().map(verdicts).collect(),
+    }
+    .pruned(2)?;
+    let (measured, all) = (table.rows.len(), TARGETS.len());
+    table.title = format!("Targets: {measured} of {all} measured in this run");
+    Some(table)
+}
+
+fn spread(row: &Row, entrant: &str) -> String {
+    let figures = row.quartiles(entrant, SECONDS);
+    match figures.zip(row.get(entrant, SECONDS)) {
+        Some(((low, high), median)) => {
+            format!("{:>5}", format!(" ±{:.0}%", 50.0 * (high - low) / median))
+        }
+        None => String::new(),
+    }
+}
+
+/// Three significant digits, and all of a larger number.
+pub fn ratio(value: f64) -> String {
+    match value {
+        ..9.995 => format!("{value:.2}"),
+        ..99.95 => format!("{value:.1}"),
+        _ => count(value),
+    }
+}
+
+fn count(value: f64) -> String {
+    format!("{value:.0}")
+}
+
+fn mebibytes(bytes: f64) -> String {
+    ratio(bytes / MIB)
+}
+
+fn duration(seconds: f64) -> String {
+    let (scale, unit) = match seconds {
+        ..1e-6 => (1e9, "ns"),
+        ..1e-3 => (1e6, "µs"),
+        ..1.0 => (1e3, "ms"),
+        _ => (1.0, "s"),
+    };
+    format!("{} {unit}", ratio(seconds * scale))
+}

@@ -1,0 +1,106 @@
+//! Buffers of a mebibyte and more.
+
+use std::hint::black_box;
+use std::mem::{self, MaybeUninit};
+use std::{ptr, slice};
+
+use fastrand::Rng;
+
+use crate::block::{Block, PAGE, churn, table};
+use crate::run::{faults, in_parallel};
+use crate::sharing::pipelines;
+use crate::{Checksum, MIB, Run};
+
+const CHUNK: usize = 8 * MIB;
+const CHUNKS: usize = 128;
+
+type Chunk<'a> = &'a mut [MaybeUninit<u8>];
+
+/// The threads allocate 128 chunks of 8 MiB between them, fill them and keep them.
+pub fn chunks(run: &mut Run) -> Checksum {
+    fill_chunks(run, |_| Box::leak(Box::new_uninit_slice(CHUNK)))
+}
+
+/// The same, after the allocator was asked to prefault the gigabyte.
+pub fn chunks_reserved(run: &mut Run) -> Checksum {
+    run.reserve.expect("only numaheap can reserve")(CHUNKS * CHUNK);
+    chunks(run)
+}
+
+/// The same filling with no allocator, of huge pages that are already resident.
+pub fn chunks_floor(run: &mut Run) -> Checksum {
+    // One chunk more, so that the first can be aligned to any huge page up to its own size.
+    let len = (CHUNKS + 1) * CHUNK;
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: the mapping is new, and the advice leaves its contents alone.
+    let base = unsafe {
+        let base = libc::mmap(ptr::null_mut(), len, access, flags, -1, 0);
+        assert_ne!(base, libc::MAP_FAILED, "no room for the floor's gigabyte");
+        libc::madvise(base, len, libc::MADV_HUGEPAGE);
+        base.expose_provenance().next_multiple_of(CHUNK)
+    };
+    let chunk = |index: usize| -> Chunk<'static> {
+        let start = ptr::with_exposed_provenance_mut(base + index * CHUNK);
+        // SAFETY: the chunk lies in the mapping, which stays. Each pass takes an index once, and
+        // the slices of the first pass are dead before the second begins.
+        unsafe { slice::from_raw_parts_mut(start, CHUNK) }
+    };
+    // The first pass makes the pages resident; the second replaces its figures.
+    fill_chunks(run, chunk);
+    fill_chunks(run, chunk)
+}
+
+fn fill_chunks(run: &mut Run, get: impl Fn(usize) -> Chunk<'static> + Sync) -> Checksum {
+    let threads = run.threads;
+    let fill = |index: usize| {
+        let chunk = get(index);
+        let before = faults(libc::RUSAGE_THREAD);
+        chunk.fill(MaybeUninit::new(index as u8 + 1));
+        (black_box(chunk), faults(libc::RUSAGE_THREAD) - before)
+    };
+    let filled: Vec<Vec<(Chunk, usize)>> = run.timed(|| {
+        in_parallel(0..threads, |first| {
+            (first..CHUNKS).step_by(threads).map(fill).collect()
+        })
+    });
+    let filled = || filled.iter().flatten();
+    let faults: usize = filled().map(|(_, faults)| faults).sum();
+    run.note("fill_faults", faults as f64);
+    let bytes = filled().flat_map(|(chunk, _)| chunk.iter().step_by(16 * PAGE));
+    // SAFETY: every byte was filled.
+    let read = |byte: &MaybeUninit<u8>| usize::from(unsafe { byte.assume_init() });
+    bytes.map(read).collect()
+}
+
+/// Allocates 8 MiB, writes its first word and frees it.
+pub fn chunk_reuse(run: &mut Run) -> Checksum {
+    run.per_operation(|index| {
+        let mut chunk = Vec::with_capacity(CHUNK / mem::size_of::<usize>());
+        chunk.push(index);
+        black_box(chunk.as_mut_ptr());
+        chunk[0]
+    })
+}
+
+/// Producers grow vectors to 4-8 MiB a record at a time; consumers read and drop them.
+pub fn growing(run: &mut Run) -> Checksum {
+    let produce = |rng: &mut Rng| {
+        let record = [rng.u8(..); 1000];
+        let len = rng.usize(4 * MIB..8 * MIB - record.len());
+        let mut vector = Vec::new();
+        while vector.len() < len {
+            vector.extend_from_slice(black_box(&record));
+        }
+        vector
+    };
+    let consume = |vector: Vec<u8>| vector.iter().step_by(PAGE).map(|&b| usize::from(b)).sum();
+    pipelines(run, 500, 4, produce, consume)
+}
+
+/// Buffers of 1-48 MiB are replaced at random, and each page of each is written.
+pub fn buffers(run: &mut Run) -> Checksum {
+    let (live, count) = (run.share(12), run.share(400));
+    let make = |rng: &mut Rng| Block::new(rng.usize(MIB..=48 * MIB), rng.u8(..));
+    run.on_each_thread(|rng| churn(&mut table(live, rng, make), count, rng, make))
+}
