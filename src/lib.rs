@@ -3,7 +3,7 @@
 #![deny(unsafe_code)]
 
 #[cfg(target_os = "linux")]
-#[allow(dead_code)]
+#[allow(dead_code, unused_imports)]
 mod sys;
 
 #[allow(dead_code, unused_imports)]

@@ -59,7 +59,7 @@ pub fn inherited_policy() -> Result<Policy, Errno> {
         let (allowed, positions) = (allowed_nodes()?, nodes);
         nodes = NodeSet::EMPTY;
         for position in positions.iter() {
-            let node = allowed.iter().cycle().nth(position as usize);
+            let node = allowed.iter().nth(position as usize % allowed.len().max(1));
             nodes.insert(node.unwrap_or(0));
         }
     }
