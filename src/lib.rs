@@ -9,6 +9,9 @@ mod sys;
 #[allow(dead_code, unused_imports)]
 mod options;
 
+#[cfg(feature = "pinned")]
+pub mod pinned;
+
 pub use options::{Config, Helper, HugePages, Placement};
 
 // hwloc2's copy of hwloc's object structure is right only where pointers have 64 bits.

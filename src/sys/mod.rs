@@ -19,6 +19,8 @@ pub mod ids;
 pub mod lock;
 pub mod memory;
 pub mod numa;
+#[cfg(feature = "pinned")]
+pub mod pin;
 pub mod stderr;
 pub mod sync;
 pub mod thread;

@@ -1,0 +1,69 @@
+//! Takes the place of `host` on systems other than Linux, where no pool can be built.
+
+use super::Error;
+use super::error::bail;
+use std::ops::Range;
+
+pub fn prepare() -> Result<(), Error> {
+    bail!(
+        Unsupported,
+        "the pinned pool needs Linux; use ordinary memory on this system"
+    )
+}
+
+pub fn check_node(_: u32) -> Result<(), Error> {
+    prepare()
+}
+
+pub fn generation() -> u32 {
+    0
+}
+
+pub fn page_size() -> usize {
+    4096
+}
+
+pub fn heavy_fence() {}
+
+pub fn memory_limit() -> usize {
+    usize::MAX
+}
+
+pub fn node_near(_: Option<u32>) -> Option<u32> {
+    None
+}
+
+#[cfg(feature = "cuda")]
+pub fn node_of_pci_device(_: &str) -> Option<u32> {
+    None
+}
+
+#[cfg(feature = "cuda")]
+pub fn at_exit(_: extern "C" fn()) {}
+
+/// There is no such value.
+pub struct Mapping(std::convert::Infallible);
+
+impl Mapping {
+    pub fn new(_: usize, _: Option<u32>) -> Result<Self, Error> {
+        bail!(Unsupported, "the pinned pool needs Linux")
+    }
+
+    pub fn range(&self) -> Range<usize> {
+        match self.0 {}
+    }
+
+    pub fn node(&self) -> Option<u32> {
+        match self.0 {}
+    }
+
+    pub fn prefault(&mut self, _: usize) {}
+
+    pub fn lock(&self) -> Result<(), Error> {
+        match self.0 {}
+    }
+
+    pub unsafe fn unlock(&self, _: Range<usize>) -> Result<(), Error> {
+        match self.0 {}
+    }
+}

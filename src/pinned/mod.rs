@@ -1,0 +1,92 @@
+//! Pinned host memory: a pool of it, and copies to and from a device through it.
+//!
+//! ```
+//! use numaheap::pinned::PinnedPool;
+//!
+//! # #[cfg(target_os = "linux")] {
+//! let pool = PinnedPool::builder().max_size(64 << 20).build()?;
+//! let mut buffer = pool.alloc(16 << 10)?; // locked in RAM and page-aligned
+//! buffer.fill(7);
+//! drop(buffer); // back to the pool, and still pinned
+//! pool.trim();
+//! assert_eq!(pool.stats().pinned, 0);
+//! # }
+//! # Ok::<(), numaheap::pinned::Error>(())
+//! ```
+//!
+//! The pool works under any global allocator. By default it pins with `mlock`, which suits io_uring
+//! and RDMA. For a GPU, give the builder the `Cuda` back end (feature `cuda`) and join each stream
+//! to the pool as a [`PinnedStream`], which has the copies. **The CUDA back end has not run on
+//! hardware.** Another kind of device needs a [`Backend`], a [`Stream`] and an [`Event`].
+//!
+//! On systems other than Linux all of this compiles, and [`PoolBuilder::build`] returns
+//! [`ErrorKind::Unsupported`].
+//!
+//! # How it works
+//!
+//! The pool pins *regions* of huge pages, and cuts *blocks* from them. A block is in one place:
+//!
+//! | Place | Shared by | Leaves when |
+//! |---|---|---|
+//! | the free space, where blocks coalesce | all threads, under a lock | it is allocated or unpinned |
+//! | a thread's cache, up to 128 KiB a block | nobody, but others can raid it | it is allocated or raided |
+//! | a [`PinnedBuf`] | the program | that is dropped, released or copied |
+//! | a [`Transfer`] | the program and the device | that is awaited or dropped |
+//! | a stream's *lane* | the device | the event behind it has completed |
+//!
+//! An allocation tries the thread's cache, the free space, the lanes and the other caches, in that
+//! order. Only then does it pin, or at the maximum trade free regions for one that fits.
+
+#![allow(unsafe_code)]
+
+// What the pool is made of: arithmetic, protocols and the operating system.
+mod backend;
+mod error;
+#[cfg(target_os = "linux")]
+mod fork;
+#[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
+mod host;
+mod inbox;
+mod lane;
+mod region;
+mod shelf;
+mod size;
+mod space;
+mod sync;
+mod table;
+
+// The pool.
+mod block;
+mod buffer;
+mod builder;
+mod cache;
+mod central;
+mod pool;
+mod routes;
+mod stats;
+
+// Streams and copies.
+mod crew;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod device;
+mod pipeline;
+mod staging;
+mod stream;
+mod transfer;
+
+pub use backend::{Backend, Event, Stream, StreamId};
+pub use buffer::PinnedBuf;
+pub use builder::PoolBuilder;
+#[cfg(feature = "cuda")]
+pub use cuda::Cuda;
+pub use device::{DeviceRange, DeviceSource, DeviceTarget};
+pub use error::{Error, ErrorKind};
+pub use pool::PinnedPool;
+pub use stats::{PoolStats, Traffic};
+pub use stream::PinnedStream;
+pub use transfer::Transfer;
+
+/// The version of cudarc whose types this module takes.
+#[cfg(feature = "cuda")]
+pub use cudarc;

@@ -1,0 +1,138 @@
+//! The table of a pool's streams.
+//!
+//! A stream's handle points straight at its route, so releasing a buffer looks nothing up. The
+//! table is for everyone else: a thread that is short of memory walks it, without a lock, to find
+//! buffers that the device has done with. A route leaves once it has no user and no buffer.
+
+use super::block::Block;
+use super::lane::{Awaiting, Lane};
+use super::sync::{Mutex, lock};
+use super::table::Table;
+use super::{Stream, StreamId};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// What a pool keeps for one stream, on cache lines of its own.
+#[repr(align(128))]
+pub struct Route {
+    pub lane: Lane<Block>,
+    /// How many staged copies hold a bounce buffer now.
+    pub staging: AtomicUsize,
+    id: StreamId,
+    /// It grows only in an edit of the table, so a route that leaves gains no user.
+    users: AtomicUsize,
+    /// The stream, if it is owned, so that any thread can seal the lane.
+    sealer: Mutex<Option<Arc<dyn Stream>>>,
+}
+
+impl Route {
+    /// Says that a user will release nothing more.
+    pub fn leave(&self) {
+        self.users.fetch_sub(1, Release);
+    }
+
+    fn is_unused(&self) -> bool {
+        self.users.load(Acquire) == 0
+    }
+
+    fn is_finished(&self) -> bool {
+        self.is_unused() && self.lane.pending() == 0
+    }
+
+    fn reclaim(&self, reuse: impl FnMut(Vec<Block>)) -> Awaiting {
+        if self.lane.pending() == 0 {
+            return Awaiting::Nothing;
+        }
+        let sealer = lock(&self.sealer).clone();
+        if let Some(stream) = &sealer {
+            // A failure leaves the blocks in the lane. The stream's own user hears of it.
+            let _ = self.lane.seal(&**stream);
+        }
+        self.lane.poll(sealer.is_some(), reuse)
+    }
+}
+
+pub struct Routes(Table<Arc<Route>>);
+
+impl Routes {
+    pub fn new() -> Self {
+        Self(Table::new())
+    }
+
+    /// Finds or adds the route of `stream`, for one more user.
+    pub fn join(&self, stream: &Arc<dyn Stream>) -> Arc<Route> {
+        let id = stream.id();
+        let route = self.0.edit(|routes| {
+            let index = routes.iter().position(|it| it.id == id).unwrap_or_else(|| {
+                routes.push(Arc::new(Route {
+                    lane: Lane::new(),
+                    staging: AtomicUsize::new(0),
+                    id,
+                    users: AtomicUsize::new(0),
+                    sealer: Mutex::new(None),
+                }));
+                routes.len() - 1
+            });
+            routes[index].users.fetch_add(1, Relaxed);
+            routes[index].clone()
+        });
+        if stream.is_owned() {
+            lock(&route.sealer).get_or_insert_with(|| stream.clone());
+        }
+        route
+    }
+
+    /// Hands `reuse` every block that the device has done with.
+    pub fn reclaim(&self, reuse: impl FnMut(Vec<Block>)) -> Awaiting {
+        self.reclaim_where(|_| true, reuse)
+    }
+
+    /// The same for the streams that nobody uses any more.
+    pub fn sweep(&self, reuse: impl FnMut(Vec<Block>)) {
+        self.reclaim_where(Route::is_unused, reuse);
+    }
+
+    fn reclaim_where(
+        &self,
+        chosen: fn(&Route) -> bool,
+        mut reuse: impl FnMut(Vec<Block>),
+    ) -> Awaiting {
+        let mut awaiting = Awaiting::Nothing;
+        let any_finished = self.0.read(|routes| {
+            for route in routes.iter().filter(|route| chosen(route)) {
+                if route.reclaim(&mut reuse) == Awaiting::Device {
+                    awaiting = Awaiting::Device;
+                }
+            }
+            routes.iter().any(|route| route.is_finished())
+        });
+        if any_finished {
+            let finished: Vec<_> = self
+                .0
+                .edit(|routes| routes.extract_if(.., |it| it.is_finished()).collect());
+            for route in finished {
+                // Old lists keep the route for a while, but must not keep its stream.
+                let stream = lock(&route.sealer).take();
+                drop(stream);
+            }
+        }
+        awaiting
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.read(<[_]>::len)
+    }
+
+    /// The bytes that wait behind any stream.
+    pub fn pending(&self) -> usize {
+        self.0
+            .read(|routes| routes.iter().map(|route| route.lane.pending()).sum())
+    }
+
+    /// Whether some memory will come back without the program's doing anything.
+    pub fn are_busy(&self) -> bool {
+        let is_busy = |it: &Arc<Route>| it.staging.load(Acquire) > 0 || it.lane.pending() > 0;
+        self.0.read(|routes| routes.iter().any(is_busy))
+    }
+}

@@ -1,0 +1,212 @@
+//! Arithmetic only: which parts of which regions are free.
+//!
+//! A request takes the smallest free run that fits. Free runs coalesce, but never across the edge
+//! of a region, even where two regions touch: one copy cannot span two registrations.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+/// The least that is cut out of a region in use. Each cut costs the process two of its 65,530
+/// mappings, so cutting out single pages could use them all up.
+const SMALLEST_CUT: usize = 256 << 10;
+
+/// The regions of a pool, each with an `R` that backs it, and their free runs.
+pub struct Space<R> {
+    page: usize,
+    /// The end and the backing of each region, by its start.
+    regions: BTreeMap<usize, (usize, R)>,
+    /// The end of each free run, by its start.
+    runs: BTreeMap<usize, usize>,
+    /// The length and start of each free run, for blocks smaller than a page.
+    by_length: BTreeSet<(usize, usize)>,
+    /// The same without what precedes the run's first page boundary, for all other blocks.
+    by_aligned_length: BTreeSet<(usize, usize)>,
+    total: usize,
+    free: usize,
+}
+
+impl<R: Clone> Space<R> {
+    pub fn new(page: usize) -> Self {
+        Self {
+            page,
+            regions: BTreeMap::new(),
+            runs: BTreeMap::new(),
+            by_length: BTreeSet::new(),
+            by_aligned_length: BTreeSet::new(),
+            total: 0,
+            free: 0,
+        }
+    }
+
+    /// The bytes in all regions.
+    pub fn total(&self) -> usize {
+        self.total
+    }
+
+    /// The bytes in all free runs.
+    pub fn free(&self) -> usize {
+        self.free
+    }
+
+    /// Adds a region, all of it free.
+    pub fn add(&mut self, region: Range<usize>, backing: R) {
+        self.total += region.len();
+        self.regions.insert(region.start, (region.end, backing));
+        self.insert_run(region);
+    }
+
+    /// Takes a block. One of a page or more starts on a page boundary.
+    pub fn take(&mut self, size: usize) -> Option<(usize, &R)> {
+        let (index, align) = match size < self.page {
+            true => (&self.by_length, 1),
+            false => (&self.by_aligned_length, self.page),
+        };
+        let &(_, run) = index.range((size, 0)..).next()?;
+        let start = run.next_multiple_of(align);
+        self.carve(start..start + size);
+        Some((start, self.region_at(start).1))
+    }
+
+    /// Gives a block back.
+    pub fn give(&mut self, block: Range<usize>) {
+        let (region, _) = self.region_at(block.start);
+        let mut run = block.clone();
+        if let Some((&start, &end)) = self.runs.range(region.start..block.start).next_back()
+            && end == block.start
+        {
+            run.start = self.remove_run(start).start;
+        }
+        if block.end < region.end && self.runs.contains_key(&block.end) {
+            run.end = self.remove_run(block.end).end;
+        }
+        self.insert_run(run);
+    }
+
+    /// What could be unpinned, largest first: free regions and, if regions are `divisible`, long
+    /// stretches of free pages in the others.
+    pub fn spare(&self, divisible: bool) -> Vec<Range<usize>> {
+        let spare_part = |&(len, start): &(usize, usize)| {
+            let run = start..start + len;
+            let pages = run.start.next_multiple_of(self.page)..run.end / self.page * self.page;
+            let whole = self.region_at(start).0 == run;
+            (whole || divisible && pages.len() >= SMALLEST_CUT).then_some(pages)
+        };
+        self.by_length.iter().rev().filter_map(spare_part).collect()
+    }
+
+    /// Removes a part that [`spare`](Self::spare) named. What lay around it becomes two regions.
+    pub fn remove(&mut self, part: Range<usize>) -> R {
+        self.carve(part.clone());
+        self.total -= part.len();
+        let (region, backing) = self.region_at(part.start);
+        let backing = backing.clone();
+        self.regions.remove(&region.start);
+        for rest in [region.start..part.start, part.end..region.end] {
+            if !rest.is_empty() {
+                self.regions.insert(rest.start, (rest.end, backing.clone()));
+            }
+        }
+        backing
+    }
+
+    fn region_at(&self, address: usize) -> (Range<usize>, &R) {
+        let found = self.regions.range(..=address).next_back();
+        let (&start, (end, backing)) = found.expect("the address is in a region");
+        debug_assert!(address < *end);
+        (start..*end, backing)
+    }
+
+    /// Takes `part` out of the free run that holds it.
+    fn carve(&mut self, part: Range<usize>) {
+        let found = self.runs.range(..=part.start).next_back();
+        let run = self.remove_run(*found.expect("the part is in a run").0);
+        debug_assert!(part.end <= run.end);
+        self.insert_run(run.start..part.start);
+        self.insert_run(part.end..run.end);
+    }
+
+    fn insert_run(&mut self, run: Range<usize>) {
+        if !run.is_empty() {
+            self.free += run.len();
+            self.runs.insert(run.start, run.end);
+            self.by_length.insert((run.len(), run.start));
+            self.by_aligned_length
+                .insert((self.aligned_length(&run), run.start));
+        }
+    }
+
+    fn remove_run(&mut self, start: usize) -> Range<usize> {
+        let run = start..self.runs.remove(&start).expect("a run starts here");
+        self.free -= run.len();
+        self.by_length.remove(&(run.len(), start));
+        self.by_aligned_length
+            .remove(&(self.aligned_length(&run), start));
+        run
+    }
+
+    fn aligned_length(&self, run: &Range<usize>) -> usize {
+        run.end
+            .saturating_sub(run.start.next_multiple_of(self.page))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::size;
+    use super::*;
+
+    const PAGE: usize = 4096;
+    const REGION: usize = 1 << 20;
+
+    #[test]
+    fn regions_that_touch_stay_apart() {
+        let mut space = Space::new(PAGE);
+        space.add(0..REGION, ());
+        space.add(REGION..2 * REGION, ());
+        for start in [(); 2].map(|()| space.take(REGION).unwrap().0) {
+            space.give(start..start + REGION);
+        }
+        assert!(space.take(REGION + PAGE).is_none());
+        assert_eq!(space.spare(false).len(), 2);
+    }
+
+    #[test]
+    fn random_use_never_overlaps_and_loses_nothing() {
+        for seed in 0..20 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut space = Space::new(PAGE);
+            (0..16).for_each(|index| space.add(index * REGION..(index + 1) * REGION, index));
+            let mut gone = Vec::<Range<usize>>::new();
+            let mut held = Vec::<Range<usize>>::new();
+            for step in 1..2000 {
+                let len = 1 + (random.usize(..REGION) >> random.u32(0..14));
+                let size = size::block(len, PAGE).unwrap();
+                if step % 500 == 0
+                    && let Some(part) = space.spare(true).pop()
+                {
+                    space.remove(part.clone());
+                    gone.push(part);
+                } else if random.bool() && !held.is_empty() {
+                    space.give(held.swap_remove(random.usize(..held.len())));
+                } else if let Some((start, &index)) = space.take(size) {
+                    let end = start + size;
+                    assert_eq!([start / REGION, (end - 1) / REGION], [index; 2]);
+                    assert!(size < PAGE || start.is_multiple_of(PAGE));
+                    assert!(
+                        held.iter()
+                            .chain(&gone)
+                            .all(|it| it.end <= start || end <= it.start)
+                    );
+                    held.push(start..end);
+                }
+            }
+            held.into_iter().for_each(|block| space.give(block));
+            let left: usize = space.spare(false).iter().map(Range::len).sum();
+            assert_eq!([space.free(), space.total()], [left; 2]);
+            assert_eq!(
+                left + gone.iter().map(Range::len).sum::<usize>(),
+                16 * REGION
+            );
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The copies that a [`PinnedStream`] offers.
+
+use super::device::Span;
+use super::error::{Bytes, bail};
+use super::pipeline::{self, Pipeline};
+use super::stats::Direction;
+use super::transfer::Loan;
+use super::{DeviceSource, DeviceTarget, Error, ErrorKind, PinnedBuf, PinnedStream, Transfer};
+use bytemuck::Pod;
+use std::slice;
+use std::time::{Duration, Instant};
+
+/// A copy makes do with a bounce buffer this small before it waits for a larger one.
+const SMALLEST_BOUNCE: usize = 64 << 10;
+
+/// How long a copy waits for others to give up their bounce buffers. It is for a stream that is
+/// stuck: a slow kernel should end well before.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// How often such a copy makes sure that there are still others to wait for.
+const RECHECK: Duration = Duration::from_millis(10);
+
+/// # Copies
+///
+/// Copies run in the stream's order. Both ends must have the same length.
+///
+/// Each fails if the lengths differ, the stream is being captured, the device fails, or the pool
+/// has no room for a buffer. Part of the target may have been written by then.
+impl PinnedStream {
+    /// Copies `source` to the device, through a bounce buffer from the pool.
+    ///
+    /// `source` may be changed as soon as this returns. It waits for the stream only if the copy
+    /// is larger than its bounce buffer, or if other copies have filled the pool.
+    pub fn upload<T: Pod>(
+        &self,
+        source: &[T],
+        target: &mut impl DeviceTarget<T>,
+    ) -> Result<(), Error> {
+        self.check()?;
+        target.write_with(self, |span| {
+            same_length(size_of_val(source), span)?;
+            let bounce = self.bounce(span.len)?;
+            self.stage_up(bytemuck::cast_slice(source), span, bounce)?
+                .release()
+        })
+    }
+
+    /// Like [`upload`](Self::upload), through the caller's `bounce` buffer of any length but zero.
+    pub fn upload_through<T: Pod>(
+        &self,
+        source: &[T],
+        target: &mut impl DeviceTarget<T>,
+        bounce: PinnedBuf,
+    ) -> Result<Transfer, Error> {
+        self.check()?;
+        target.write_with(self, |span| {
+            same_length(size_of_val(source), span)?;
+            self.stage_up(bytemuck::cast_slice(source), span, bounce)?
+                .into_transfer()
+        })
+    }
+
+    /// Copies `source` straight to the device, without waiting.
+    pub fn upload_pinned<T: Pod>(
+        &self,
+        source: PinnedBuf,
+        target: &mut impl DeviceTarget<T>,
+    ) -> Result<Transfer, Error> {
+        self.check()?;
+        target.write_with(self, |span| {
+            same_length(source.len(), span)?;
+            let loan = Loan::new(self, source)?;
+            if span.len > 0 {
+                // SAFETY: the loan holds the buffer until a later event, and the span is valid.
+                unsafe { self.device.upload(loan.bytes(), span.address) }?;
+            }
+            loan.count(Direction::Up, span.len);
+            loan.into_transfer()
+        })
+    }
+
+    /// Sets the one value of `target`, without waiting. Each call has a buffer of its own, so
+    /// work queued between two calls sees the first value.
+    pub fn write<T: Pod>(&self, value: T, target: &mut impl DeviceTarget<T>) -> Result<(), Error> {
+        self.upload(&[value], target)
+    }
+
+    /// Fills `target` from the device, through a bounce buffer from the pool, and waits for that.
+    pub fn download<T: Pod>(
+        &self,
+        source: &impl DeviceSource<T>,
+        target: &mut [T],
+    ) -> Result<(), Error> {
+        self.check()?;
+        source.read_with(self, |span| {
+            same_length(size_of_val(target), span)?;
+            let bounce = self.bounce(span.len)?;
+            self.stage_down(span, bytemuck::cast_slice_mut(target), bounce)
+                .map(drop)
+        })
+    }
+
+    /// Like [`download`](Self::download), through the caller's `bounce` buffer of any length but
+    /// zero, which it gives back.
+    pub fn download_through<T: Pod>(
+        &self,
+        source: &impl DeviceSource<T>,
+        target: &mut [T],
+        bounce: PinnedBuf,
+    ) -> Result<PinnedBuf, Error> {
+        self.check()?;
+        source.read_with(self, |span| {
+            same_length(size_of_val(target), span)?;
+            self.stage_down(span, bytemuck::cast_slice_mut(target), bounce)
+        })
+    }
+
+    /// Copies `source` straight into `target`, without waiting. The transfer yields the result,
+    /// whenever it is wanted.
+    pub fn download_pinned<T: Pod>(
+        &self,
+        source: &impl DeviceSource<T>,
+        target: PinnedBuf,
+    ) -> Result<Transfer, Error> {
+        self.check()?;
+        source.read_with(self, |span| {
+            same_length(target.len(), span)?;
+            let loan = Loan::new(self, target)?;
+            if span.len > 0 {
+                // SAFETY: the loan holds the buffer until a later event, and the span is valid.
+                unsafe { self.device.download(span.address, loan.bytes()) }?;
+            }
+            loan.count(Direction::Down, span.len);
+            loan.into_transfer()
+        })
+    }
+
+    /// Waits for the one value of `source`.
+    pub fn read<T: Pod>(&self, source: &impl DeviceSource<T>) -> Result<T, Error> {
+        let mut value = T::zeroed();
+        self.download(source, slice::from_mut(&mut value))
+            .map(|()| value)
+    }
+}
+
+impl PinnedStream {
+    /// The best bounce buffer that the pool has for a copy of `len` bytes.
+    fn bounce(&self, len: usize) -> Result<PinnedBuf, Error> {
+        let threads = pipeline::threads_for(len, || self.threads());
+        let mut len = pipeline::bounce_len(len, threads).min(self.seat.pool.limits.max);
+        while len > SMALLEST_BOUNCE {
+            match self.pool.alloc(len) {
+                Err(error) if is_shortage(&error) => len = (len / 2).max(SMALLEST_BOUNCE),
+                result => return result,
+            }
+        }
+        let (mut pause, mut began) = (Duration::ZERO, None);
+        loop {
+            // Asked first, so that what comes back in between is found.
+            let worth_waiting = pause.is_zero() || self.seat.pool.routes.are_busy();
+            match self
+                .pool
+                .alloc_timeout(len, if worth_waiting { pause } else { Duration::ZERO })
+            {
+                Err(error) if error.kind() != ErrorKind::Exhausted => return Err(error),
+                Err(_)
+                    if worth_waiting
+                        && began.get_or_insert_with(Instant::now).elapsed() < PATIENCE =>
+                {
+                    pause = RECHECK;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    fn stage_up(&self, source: &[u8], span: Span, bounce: PinnedBuf) -> Result<Loan<'_>, Error> {
+        let loan = Loan::new(self, bounce)?;
+        if let Some(pipeline) = self.plan(&loan, span)? {
+            pipeline.upload(source)?;
+        }
+        loan.count(Direction::Up, span.len);
+        Ok(loan)
+    }
+
+    fn stage_down(
+        &self,
+        span: Span,
+        target: &mut [u8],
+        bounce: PinnedBuf,
+    ) -> Result<PinnedBuf, Error> {
+        let loan = Loan::new(self, bounce)?;
+        if let Some(pipeline) = self.plan(&loan, span)? {
+            pipeline.download(target)?;
+        }
+        loan.count(Direction::Down, span.len);
+        // SAFETY: the pipeline has waited for each of its transfers.
+        Ok(unsafe { loan.into_buffer() })
+    }
+
+    /// The pipeline for a copy, unless there is nothing to copy.
+    fn plan<'a>(&'a self, bounce: &'a Loan<'_>, span: Span) -> Result<Option<Pipeline<'a>>, Error> {
+        if span.len == 0 {
+            return Ok(None);
+        } else if bounce.bytes().is_empty() {
+            bail!(
+                InvalidInput,
+                "the bounce buffer is empty; give it a length with `set_len`"
+            );
+        }
+        let threads = pipeline::threads_for(span.len, || self.threads());
+        // SAFETY: the loan holds the buffer until a later event, and the span is valid.
+        Ok(Some(unsafe {
+            Pipeline::new(&*self.device, bounce.bytes(), span, threads)
+        }))
+    }
+}
+
+fn is_shortage(error: &Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::Exhausted | ErrorKind::LockLimit | ErrorKind::OutOfMemory
+    )
+}
+
+fn same_length(host: usize, device: Span) -> Result<(), Error> {
+    if host != device.len {
+        let (host, device) = (Bytes(host), Bytes(device.len));
+        bail!(
+            InvalidInput,
+            "a copy has {host} on the host and {device} on the device; slice one"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! A device's stream, joined to a pool: releasing buffers behind its work.
+
+use super::block::Block;
+use super::central::Central;
+use super::routes::Route;
+use super::{Error, PinnedBuf, PinnedPool, Stream, StreamId, cache, crew};
+use std::sync::{Arc, OnceLock};
+use std::{fmt, mem};
+
+/// A device's stream, joined to a [`PinnedPool`]. Make one for each stream and keep it.
+///
+/// Every call fails with [`Capturing`](super::ErrorKind::Capturing) while the stream is captured
+/// into a graph. A buffer that was moved into a call that fails goes back to its pool, once that
+/// is safe. Dropping this does not wait for the stream.
+pub struct PinnedStream {
+    pub(super) device: Arc<dyn Stream>,
+    pub(super) seat: Arc<Seat>,
+    pub(super) id: StreamId,
+    /// The same stream as cudarc knows it, for the sake of cudarc's slices.
+    #[cfg(feature = "cuda")]
+    pub(super) cudarc: Option<Arc<cudarc::driver::CudaStream>>,
+    is_owned: bool,
+    threads: OnceLock<usize>,
+    // Last, so that the pool's end finds this stream gone.
+    pub(super) pool: PinnedPool,
+}
+
+/// One user's hold on a stream's route in one pool.
+pub(super) struct Seat {
+    pub pool: Arc<Central>,
+    pub route: Arc<Route>,
+}
+
+impl Seat {
+    fn new(pool: &Arc<Central>, stream: &Arc<dyn Stream>) -> Result<Arc<Self>, Error> {
+        pool.check_process()?;
+        pool.routes.sweep(|blocks| pool.give(blocks));
+        Ok(Arc::new(Self {
+            pool: pool.clone(),
+            route: pool.routes.join(stream),
+        }))
+    }
+
+    /// Moves what the device has done with into this thread's cache.
+    pub fn recycle(&self) {
+        self.route
+            .lane
+            .poll(false, |blocks| blocks.into_iter().for_each(cache::free));
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        if self.pool.is_inherited() {
+            return mem::forget((self.pool.clone(), self.route.clone()));
+        }
+        self.route.leave();
+        self.pool.routes.sweep(|blocks| self.pool.give(blocks));
+        self.pool.drain_if_closed();
+    }
+}
+
+impl PinnedStream {
+    pub(super) fn new(pool: &PinnedPool, device: Arc<dyn Stream>) -> Result<Self, Error> {
+        Ok(Self {
+            seat: Seat::new(pool.central(), &device)?,
+            id: device.id(),
+            #[cfg(feature = "cuda")]
+            cudarc: None,
+            is_owned: device.is_owned(),
+            threads: OnceLock::new(),
+            pool: pool.clone(),
+            device,
+        })
+    }
+
+    /// Gives `buffer` back once the work now on this stream is done, and does not wait for that.
+    ///
+    /// This is for a buffer whose address you gave to the device yourself. Small buffers gather
+    /// until one event covers a batch of them, or until the pool needs their memory.
+    ///
+    /// # Errors
+    /// If the stream is being captured or the device fails. The buffer is then held back until a
+    /// later event on this stream has completed.
+    pub fn release(&self, buffer: PinnedBuf) -> Result<(), Error> {
+        self.seat.pool.check_process()?;
+        // From here on, an early return leaks the block rather than let it be reused too soon.
+        let Some(block) = buffer.into_block() else {
+            return self.device.check();
+        };
+        let seat = self.foreign_seat(&block)?;
+        self.put_behind(seat.as_ref().unwrap_or(&self.seat), block)?;
+        self.device.check()
+    }
+
+    /// Fails unless the stream can take work.
+    pub(super) fn check(&self) -> Result<(), Error> {
+        self.seat.pool.check_process()?;
+        self.device.check()
+    }
+
+    /// This stream's seat in the pool of `block`, if that is another pool.
+    pub(super) fn foreign_seat(&self, block: &Block) -> Result<Option<Arc<Seat>>, Error> {
+        let is_foreign = !Arc::ptr_eq(&block.pool, &self.seat.pool);
+        is_foreign
+            .then(|| Seat::new(&block.pool, &self.device))
+            .transpose()
+    }
+
+    pub(super) fn put_behind(&self, seat: &Seat, block: Block) -> Result<(), Error> {
+        if seat.route.lane.push(block) || !self.is_owned {
+            // Older batches first: the new one cannot have completed yet.
+            seat.recycle();
+            seat.route.lane.seal(&*self.device)?;
+        }
+        Ok(())
+    }
+
+    /// How many threads a staged copy may use. Asking the system takes too long to do each time.
+    pub(super) fn threads(&self) -> usize {
+        *self.threads.get_or_init(crew::most_threads)
+    }
+}
+
+impl Drop for PinnedStream {
+    fn drop(&mut self) {
+        if self.seat.pool.is_inherited() {
+            // Destroying the stream would call the driver.
+            #[cfg(feature = "cuda")]
+            mem::forget(self.cudarc.take());
+            return mem::forget(self.device.clone());
+        }
+        // After a failure, the route tries again if it owns the stream.
+        let _ = self.seat.route.lane.seal(&*self.device);
+    }
+}
+
+impl fmt::Debug for PinnedStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PinnedStream")
+            .field("id", &self.id)
+            .finish_non_exhaustive()
+    }
+}

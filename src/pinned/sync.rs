@@ -1,0 +1,16 @@
+//! What the protocols synchronise with. The loom models supply their own under this name.
+
+pub use super::host::heavy_fence;
+pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+pub use std::sync::{Mutex, MutexGuard};
+
+/// Acts as a full fence towards a thread that runs [`heavy_fence`], and costs no instruction.
+#[inline]
+pub fn light_fence() {
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+}
+
+/// Takes a lock. No foreign code runs under one, so only a fault of ours can have poisoned it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("the pinned pool's records are sound")
+}

@@ -1,0 +1,105 @@
+//! A forked child: its slices stay valid, and it never calls the driver.
+
+use crate::device::Driver;
+use crate::support::*;
+use numaheap::pinned::{ErrorKind, PinnedPool};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+
+#[test]
+fn a_childs_slices_are_its_own_zeroes_and_it_can_build_a_pool() {
+    let Some(_turn) = may_lock(6 * MIB) else {
+        return;
+    };
+    let pool = PinnedPool::builder().build().unwrap();
+    let mut buffers = [KIB, 3 * MIB].map(|len| pool.alloc(len).unwrap());
+    // These are borrowed before the fork, so no check in `deref` could protect them.
+    let mut slices = buffers.each_mut().map(|buffer| &mut **buffer);
+    slices.iter_mut().for_each(|slice| slice.fill(1));
+    in_child(|| {
+        for slice in &mut slices {
+            assert!(**slice == *vec![0; slice.len()]);
+            slice.fill(2);
+        }
+        in_child(|| assert_eq!(slices[1][MIB], 2));
+        assert_fails(pool.alloc(KIB), ErrorKind::Forked, &["after fork"]);
+        let own = PinnedPool::builder().build().unwrap();
+        assert_eq!(own.alloc(2 * MIB).unwrap().len(), locked());
+    });
+    assert!(slices.iter().all(|slice| **slice == *vec![1; slice.len()]));
+}
+
+#[test]
+fn a_child_never_calls_the_driver() {
+    let driver = Driver::new();
+    let (pool, control, memory) = (driver.pool(8 * MIB), driver.stream(0), driver.memory(KIB));
+    let stream = control.join(&pool);
+    control.stall(true);
+    stream.upload(&[1_u8; KIB], &mut memory.all()).unwrap();
+    let buffer = || pool.alloc(KIB).unwrap();
+    let transfer = || {
+        stream
+            .download_pinned::<u8>(&memory.all(), buffer())
+            .unwrap()
+    };
+    let held = (
+        transfer(),
+        transfer(),
+        buffer(),
+        buffer(),
+        pool.alloc(4 * MIB).unwrap(),
+    );
+    let mut all = Some((held, stream, pool));
+    in_child(|| {
+        let before = driver.entries();
+        let ((awaited, dropped, released, small, large), stream, pool) = all.take().unwrap();
+        for result in [
+            awaited.is_done().map(drop),
+            awaited.wait().map(drop),
+            stream.release(released),
+            stream.upload(&[1_u8; KIB], &mut memory.all()),
+        ] {
+            assert_fails(result, ErrorKind::Forked, &[]);
+        }
+        pool.trim();
+        assert_eq!(pool.stats().pinned, 0);
+        drop((dropped, stream, pool, small, large));
+        assert_eq!(driver.entries(), before);
+    });
+    control.stall(false);
+    let ((awaited, ..), ..) = all.unwrap();
+    assert_eq!(*awaited.wait().unwrap(), [1; KIB]);
+}
+
+#[test]
+fn forking_is_safe_while_other_threads_pin_and_unpin() {
+    let Some(_turn) = may_lock(8 * MIB) else {
+        return;
+    };
+    let (pool, stop) = (
+        PinnedPool::builder().build().unwrap(),
+        AtomicBool::new(false),
+    );
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !stop.load(SeqCst) {
+                drop(pool.alloc(2 * MIB));
+                pool.trim();
+            }
+        });
+        let forks = scope.spawn(|| {
+            for _ in 0..50 {
+                let mut buffer = pool.alloc(MIB).ok();
+                in_child(|| {
+                    buffer.take().unwrap().fill(1);
+                    pool.trim();
+                    PinnedPool::builder().build().unwrap().alloc(1).unwrap();
+                });
+            }
+        });
+        let result = forks.join();
+        stop.store(true, SeqCst);
+        result.unwrap();
+    });
+}

@@ -1,0 +1,11 @@
+//! The pinned pool: `mlock` against the kernel's account, and streams against a test device.
+
+#![cfg(all(feature = "pinned", target_os = "linux"))]
+
+mod backend;
+mod copies;
+mod device;
+mod fork;
+mod mlock;
+mod streams;
+mod support;
