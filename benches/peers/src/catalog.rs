@@ -199,7 +199,7 @@ impl Workload {
         let mebibytes = match (self.group, self.name) {
             (Idle, _) => 2250,
             (_, "chunks") => 1280,
-            (_, "buffers") => 768 * threads,
+            (_, "buffers") => 1152 * threads,
             (_, "growing" | "aged" | "rayon") => 256 * threads,
             _ => 96 * threads,
         };

@@ -63,7 +63,10 @@ impl Chart {
         )?;
         let title = "Time over the best peer's: further left is faster";
         self.text(16.0, 28.0, r#"font-size="16" font-weight="bold""#, title)?;
-        let method = format!("{setting}; medians of {} interleaved runs", results.runs);
+        let method = format!(
+            "{setting}; medians of interleaved runs (n = {})",
+            results.runs
+        );
         self.text(16.0, 48.0, "", &method)?;
         self.text(16.0, height - 12.0, r#"font-size="10""#, &results.machine)?;
 
@@ -74,7 +77,7 @@ impl Chart {
         for entrant in &entrants {
             self.mark(entrant, x, 72.0)?;
             self.text(x + 11.0, 76.0, "", entrant.name)?;
-            x += 34.0 + 6.5 * entrant.name.len() as f64;
+            x += 36.0 + 7.0 * entrant.name.len() as f64;
         }
         self.axis(bottom)?;
         if entrants.iter().any(|entrant| entrant.name == OURS) {

@@ -23,7 +23,7 @@ pub fn markdown(results: &Results) -> String {
     tables.extend([references(results), memory(results), verdicts(results)]);
     let tables: String = tables.iter().flatten().map(|t| format!("\n{t}")).collect();
     format!(
-        "{}.\nMedians of {} interleaved runs; ± is half the interquartile range.\n\
+        "{}.\nMedians of interleaved runs (n = {}); ± is half the interquartile range.\n\
          \"General\" is the small, medium and real workloads that were run.\n{}{tables}",
         results.machine,
         results.runs,

@@ -59,8 +59,10 @@ pub const TARGETS: &[Target] = &[
     target("chunks: faults", Under(1000.0), Of("chunks", |r| r.get(OURS, FAULTS))),
     target("chunks after reserve: time / floor", AtMost(1.1), Of("chunks", |r| r.ratio("reserved", "floor", SECONDS))),
     target("chunks after reserve: faults on chunks", AtMost(0.0), Of("chunks", |r| r.get("reserved", FILL_FAULTS))),
-    target("chunk-reuse: speed-up over the best peer", AtLeast(5.0), Of("chunk-reuse", speed_up)),
-    target("growing: speed-up over the best peer", AtLeast(1.3), Of("growing", speed_up)),
+    target("chunk-reuse: speed-up over the best peer", AtLeast(3.0), Of("chunk-reuse", speed_up)),
+    target("chunk-reuse: the same, further aim", AtLeast(5.0), Of("chunk-reuse", speed_up)),
+    target("growing: speed-up over the best peer", AtLeast(1.0), Of("growing", speed_up)),
+    target("growing: the same, further aim", AtLeast(1.3), Of("growing", speed_up)),
     target("growing: peak / the fastest peer's", AtMost(1.0), Of("growing", peak_to_fastest)),
     target("buffers: speed-up over the best default", AtLeast(2.0), Of("buffers", speed_up_over_defaults)),
     target("buffers: speed-up over tuned jemalloc", AtLeast(1.0), Of("buffers", |r| r.ratio("jemalloc-tuned", OURS, SECONDS))),
@@ -157,7 +159,7 @@ mod tests {
 
     #[test]
     fn a_speed_up_is_met_missed_or_not_measured() {
-        let with = |times: &[_]| verdict("growing: speed-up", vec![row("growing", times)]);
+        let with = |times: &[_]| verdict("growing: the same", vec![row("growing", times)]);
         assert_eq!(with(&[(OURS, 1.0), ("glibc", 1.4)]), Some((true, None)));
         assert_eq!(with(&[(OURS, 1.0), ("glibc", 1.2)]), Some((false, None)));
         assert_eq!(with(&[(OURS, 1.0)]), None);
