@@ -9,7 +9,7 @@ use crate::sys::ids::NodeSet;
 use crate::sys::memory::{self, Advice, Extent};
 use crate::sys::numa::{self, Policy};
 use crate::sys::topology::{Node, Topology};
-use crate::sys::{file, pin};
+use crate::sys::{file, pin, sync};
 use memmap2::{MmapMut, MmapRaw};
 use std::ops::Range;
 use std::{io, thread};
@@ -35,7 +35,7 @@ pub fn prepare() -> Result<(), Error> {
 /// The other half of [`light_fence`](super::sync::light_fence).
 pub fn heavy_fence() {
     // Where this is refused, a buffer dropped in the same instant as its pool may stay pinned.
-    let _ = pin::fence_all_threads();
+    let _ = sync::heavy_fence();
 }
 
 /// The most memory that the machine and its cgroups allow this process.

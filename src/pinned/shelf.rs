@@ -8,7 +8,6 @@
 //! finds the box, or the owner finds the shelf closed and raids it itself.
 
 use super::sync::{AtomicBool, AtomicPtr, AtomicUsize, heavy_fence, light_fence};
-use std::marker::PhantomData;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -16,7 +15,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 pub struct Shelf<T, const N: usize> {
     stacks: [Stack<T>; N],
     closed: AtomicBool,
-    boxes: PhantomData<Box<T>>,
 }
 
 struct Stack<T> {
@@ -46,7 +44,6 @@ impl<T: Send, const N: usize> Shelf<T, N> {
         Self {
             stacks: std::array::from_fn(stack),
             closed: AtomicBool::new(false),
-            boxes: PhantomData,
         }
     }
 

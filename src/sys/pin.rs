@@ -65,15 +65,3 @@ pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the function is safe to call, and the C library runs it early if we are unloaded.
     unsafe { libc::atexit(handler) };
 }
-
-/// Makes every running thread of this process pass a full memory barrier.
-pub fn fence_all_threads() -> Result<(), Errno> {
-    const PRIVATE_EXPEDITED: usize = 1 << 3;
-    const REGISTER_PRIVATE_EXPEDITED: usize = 1 << 4;
-    [REGISTER_PRIVATE_EXPEDITED, PRIVATE_EXPEDITED]
-        .into_iter()
-        .try_for_each(|command| {
-            // SAFETY: the call takes no pointer and only orders memory accesses.
-            unsafe { call(libc::SYS_membarrier, [command]) }.map(drop)
-        })
-}

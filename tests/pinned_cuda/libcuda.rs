@@ -1,0 +1,385 @@
+//! A simulated `libcuda.so` with two GPUs, written from NVIDIA's description of each call.
+//!
+//! `main.rs` builds it with `rustc` alone. It shows that our calls fit that description, and
+//! nothing about real hardware. Work is put off until somebody waits for it or it has aged, and
+//! stream handles are reused. Where the real driver would misbehave silently, this one aborts.
+
+#![allow(non_snake_case, unsafe_op_in_unsafe_fn)]
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::c_char;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+use std::{env, process, ptr};
+
+type Status = Result<(), u32>;
+
+const INVALID_VALUE: u32 = 1;
+const NO_DEVICE: u32 = 100;
+const INVALID_CONTEXT: u32 = 201;
+const INVALID_HANDLE: u32 = 400;
+const NOT_READY: u32 = 600;
+const NOT_REGISTERED: u32 = 713;
+const CAPTURE_UNSUPPORTED: u32 = 900;
+const CAPTURE_INVALIDATED: u32 = 901;
+const CAPTURE_IMPLICIT: u32 = 906;
+const RELAXED: u32 = 2;
+const PORTABLE: u32 = 1;
+
+/// How long work stays undone if nobody waits for it.
+const LATENCY: Duration = Duration::from_micros(20);
+
+enum Work {
+    Copy { from: usize, to: usize, len: usize },
+    Fill { to: usize, value: u8, len: usize },
+    Free(usize),
+    Wait(Point),
+}
+
+/// A stream's index, and an amount of its work.
+type Point = (usize, usize);
+
+#[derive(Default)]
+struct Stream {
+    context: usize,
+    work: VecDeque<(Instant, Work)>,
+    done: usize,
+    is_blocking: bool,
+    /// While it is captured, whether the capture is still intact.
+    capture: Option<bool>,
+}
+
+struct Driver {
+    /// By id. The first two are the legacy streams of contexts 1 and 2.
+    streams: Vec<Stream>,
+    handles: BTreeMap<usize, usize>,
+    /// Each event's context, and its point if it was recorded outside a capture.
+    events: BTreeMap<usize, (usize, Option<Point>)>,
+    /// The end of each range, and the context that knows it, or zero for all.
+    pinned: BTreeMap<usize, (usize, usize)>,
+}
+
+static DRIVER: Mutex<Driver> = Mutex::new(Driver {
+    streams: Vec::new(),
+    handles: BTreeMap::new(),
+    events: BTreeMap::new(),
+    pinned: BTreeMap::new(),
+});
+
+/// The process in which the driver works: none before `cuInit`, and none after its exit handler.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static CONTEXTS: RefCell<[usize; 8]> = const { RefCell::new([0; 8]) };
+    static MODE: Cell<u32> = const { Cell::new(0) };
+    static OWN_STREAMS: Cell<[Option<usize>; 3]> = const { Cell::new([None; 3]) };
+}
+
+unsafe extern "C" {
+    fn atexit(handler: extern "C" fn()) -> i32;
+    fn calloc(count: usize, size: usize) -> usize;
+    fn free(address: usize);
+}
+
+fn current() -> Result<usize, u32> {
+    Some(CONTEXTS.with_borrow(|stack| stack[0]))
+        .filter(|&it| it != 0)
+        .ok_or(INVALID_CONTEXT)
+}
+
+fn unused_key<T>(map: &BTreeMap<usize, T>) -> usize {
+    (16..).find(|key| !map.contains_key(key)).unwrap()
+}
+
+impl Driver {
+    fn add_stream(&mut self, context: usize, is_blocking: bool) -> usize {
+        self.streams.push(Stream {
+            context,
+            is_blocking,
+            ..Stream::default()
+        });
+        self.streams.len() - 1
+    }
+
+    fn stream(&mut self, handle: usize) -> Result<usize, u32> {
+        match handle {
+            0 | 1 => Ok(current()? - 1),
+            2 => {
+                let (context, mut own) = (current()?, OWN_STREAMS.get());
+                let id = *own[context].get_or_insert_with(|| self.add_stream(context, true));
+                OWN_STREAMS.set(own);
+                Ok(id)
+            }
+            _ => Ok(*self
+                .handles
+                .get(&handle)
+                .expect("a destroyed stream was used")),
+        }
+    }
+
+    fn end_of(&self, id: usize) -> Point {
+        (id, self.streams[id].done + self.streams[id].work.len())
+    }
+
+    fn queue(&mut self, handle: usize, work: Work) -> Status {
+        let id = self.stream(handle)?;
+        assert!(self.streams[id].capture.is_none(), "work was captured");
+        self.streams[id].work.push_back((Instant::now(), work));
+        Ok(())
+    }
+
+    unsafe fn run(&mut self, (id, amount): Point) {
+        while self.streams[id].done < amount {
+            match self.streams[id].work.pop_front().unwrap().1 {
+                Work::Copy { from, to, len } => ptr::copy(from as *const u8, to as *mut u8, len),
+                Work::Fill { to, value, len } => ptr::write_bytes(to as *mut u8, value, len),
+                Work::Free(address) => free(address),
+                Work::Wait(point) => self.run(point),
+            }
+            self.streams[id].done += 1;
+        }
+    }
+
+    unsafe fn run_all(&mut self) {
+        (0..self.streams.len()).for_each(|id| self.run(self.end_of(id)));
+    }
+
+    /// A copy of pageable memory is done before the call returns.
+    unsafe fn copy(&mut self, handle: usize, host: usize, [from, to, len]: [usize; 3]) -> Status {
+        let (id, context) = (self.stream(handle)?, current()?);
+        let range = self
+            .pinned
+            .range(..=host)
+            .next_back()
+            .map(|(_, &range)| range);
+        let range = range.filter(|&(end, _)| host < end);
+        if let Some((end, owner)) = range {
+            assert!(host + len <= end, "a copy spans two registrations");
+            assert!(
+                owner == 0 || owner == context,
+                "memory is pinned for another GPU only"
+            );
+        }
+        self.queue(handle, Work::Copy { from, to, len })?;
+        Ok(if range.is_none() {
+            self.run(self.end_of(id))
+        })
+    }
+
+    /// What a call does that is "potentially unsafe" during a global capture.
+    fn disturb_captures(&mut self) -> Status {
+        let captures = self
+            .streams
+            .iter_mut()
+            .filter_map(|stream| stream.capture.as_mut());
+        match MODE.get() != RELAXED && captures.map(|intact| *intact = false).count() > 0 {
+            true => Err(CAPTURE_UNSUPPORTED),
+            false => Ok(()),
+        }
+    }
+
+    fn point(&self, event: usize) -> Point {
+        self.events[&event]
+            .1
+            .expect("an event of a capture was used")
+    }
+}
+
+fn devices() -> i32 {
+    env::var("SIMULATED_GPUS").map_or(2, |count| count.parse().unwrap())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuDriverGetVersion(version: *mut i32) -> u32 {
+    *version = env::var("SIMULATED_VERSION").map_or(12_000, |it| it.parse().unwrap());
+    0
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuInit(flags: u32) -> u32 {
+    extern "C" fn shut_down() {
+        OWNER.store(u32::MAX, SeqCst);
+    }
+    if devices() == 0 {
+        return NO_DEVICE;
+    }
+    let mut driver = DRIVER.lock().unwrap();
+    if OWNER
+        .compare_exchange(0, process::id(), SeqCst, SeqCst)
+        .is_ok()
+    {
+        driver.add_stream(1, true);
+        driver.add_stream(2, true);
+        atexit(shut_down);
+    }
+    assert_eq!(
+        (flags, OWNER.load(SeqCst)),
+        (0, process::id()),
+        "a dead driver was called"
+    );
+    0
+}
+
+/// Exports functions that run under the driver's lock, which is `$driver` in their bodies.
+macro_rules! calls {
+    ($driver:ident; $(fn $name:ident($($argument:ident: $type:ty),*) $body:block)+) => {$(
+        #[unsafe(no_mangle)]
+        #[allow(unused_variables, unused_mut)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
+            assert_eq!(OWNER.load(SeqCst), process::id(), "a dead driver was called");
+            let mut $driver = DRIVER.lock().unwrap();
+            let mut call = || -> Status {
+                $body;
+                Ok(())
+            };
+            call().err().unwrap_or(0)
+        }
+    )+};
+}
+
+calls! { driver;
+    fn simulatedCounts(counts: *mut [usize; 3]) {
+        *counts = [driver.handles.len(), driver.events.len(), driver.pinned.len()]
+    }
+    fn cuGetErrorString(error: u32, text: *mut *const c_char) { *text = c"simulated".as_ptr() }
+
+    fn cuDeviceGetCount(count: *mut i32) { *count = devices() }
+    fn cuDeviceGet(device: *mut i32, ordinal: i32) { *device = ordinal }
+    fn cuDeviceGetAttribute(value: *mut i32, attribute: u32, device: i32) { *value = 1 }
+    fn cuDeviceGetName(name: *mut c_char, len: i32, device: i32) {
+        name.copy_from(c"a simulated GPU".as_ptr(), 16)
+    }
+    fn cuDeviceGetPCIBusId(name: *mut c_char, len: i32, device: i32) {
+        assert!(len >= 13);
+        name.copy_from(c"0000:3B:00.0".as_ptr(), 13)
+    }
+
+    fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i32) { *context = device as usize + 1 }
+    fn cuDevicePrimaryCtxRelease_v2(device: i32) {}
+    fn cuCtxGetId(context: usize, id: *mut u64) { *id = context as u64 }
+    fn cuCtxGetCurrent(context: *mut usize) { *context = current().unwrap_or(0) }
+    fn cuCtxSetCurrent(context: usize) { CONTEXTS.with_borrow_mut(|stack| stack[0] = context) }
+    fn cuCtxPushCurrent_v2(context: usize) {
+        CONTEXTS.with_borrow_mut(|stack| {
+            stack.rotate_right(1);
+            assert_eq!(std::mem::replace(&mut stack[0], context), 0, "pushes are never popped");
+        })
+    }
+    fn cuCtxPopCurrent_v2(context: *mut usize) {
+        *context = current()?;
+        CONTEXTS.with_borrow_mut(|stack| {
+            stack[0] = 0;
+            stack.rotate_left(1);
+        })
+    }
+    fn cuCtxSynchronize() { driver.disturb_captures()?; driver.run_all() }
+
+    fn cuStreamCreate(handle: *mut usize, non_blocking: u32) {
+        let id = driver.add_stream(current()?, non_blocking == 0);
+        *handle = unused_key(&driver.handles);
+        driver.handles.insert(*handle, id);
+    }
+    fn cuStreamDestroy_v2(handle: usize) { driver.handles.remove(&handle).unwrap(); }
+    fn cuStreamGetCtx(handle: usize, context: *mut usize) {
+        let id = driver.stream(handle)?;
+        *context = driver.streams[id].context
+    }
+    fn cuStreamGetId(handle: usize, out: *mut u64) {
+        let id = driver.stream(handle)?;
+        assert!(driver.streams[id].capture.is_none(), "a captured stream was asked for its id");
+        *out = id as u64
+    }
+    fn cuStreamSynchronize(handle: usize) {
+        driver.disturb_captures()?;
+        let id = driver.stream(handle)?;
+        let end = driver.end_of(id);
+        driver.run(end)
+    }
+    fn cuStreamWaitEvent(handle: usize, event: usize, flags: u32) {
+        let point = driver.point(event);
+        driver.queue(handle, Work::Wait(point))?
+    }
+
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut u32) { *mode = MODE.replace(*mode) }
+    fn cuStreamBeginCapture_v2(handle: usize, mode: u32) {
+        let id = driver.stream(handle)?;
+        driver.streams[id].capture = Some(true)
+    }
+    fn cuStreamEndCapture(handle: usize, graph: *mut usize) {
+        let id = driver.stream(handle)?;
+        *graph = driver.streams[id].capture.take().unwrap().then_some(1).ok_or(CAPTURE_INVALIDATED)?
+    }
+    fn cuGraphDestroy(graph: usize) {}
+    fn cuStreamIsCapturing(handle: usize, status: *mut u32) {
+        let id = driver.stream(handle)?;
+        let blocks_legacy = |it: &Stream| it.context == id + 1 && it.is_blocking && it.capture.is_some();
+        if id < 2 && driver.streams.iter().any(blocks_legacy) {
+            return Err(CAPTURE_IMPLICIT);
+        }
+        *status = driver.streams[id].capture.map_or(0, |intact| if intact { 1 } else { 2 })
+    }
+
+    fn cuEventCreate(event: *mut usize, flags: u32) {
+        *event = driver.events.last_key_value().map_or(16, |(last, _)| last + 1);
+        driver.events.insert(*event, (current()?, Some((0, 0))));
+    }
+    fn cuEventDestroy_v2(event: usize) { driver.events.remove(&event).unwrap(); }
+    fn cuEventRecord(event: usize, handle: usize) {
+        let id = driver.stream(handle)?;
+        let (stream, end) = (&driver.streams[id], driver.end_of(id));
+        let recorded = (stream.context, stream.capture.is_none().then_some(end));
+        if driver.events[&event].0 != recorded.0 {
+            return Err(INVALID_HANDLE);
+        }
+        driver.events.insert(event, recorded);
+    }
+    fn cuEventQuery(event: usize) {
+        driver.disturb_captures()?;
+        let (id, amount) = driver.point(event);
+        let stream = &driver.streams[id];
+        if amount > stream.done && stream.work[amount - stream.done - 1].0.elapsed() < LATENCY {
+            return Err(NOT_READY);
+        }
+        driver.run((id, amount))
+    }
+    fn cuEventSynchronize(event: usize) {
+        driver.disturb_captures()?;
+        let point = driver.point(event);
+        driver.run(point)
+    }
+
+    fn cuMemHostRegister_v2(start: usize, len: usize, flags: u32) {
+        driver.disturb_captures()?;
+        let context = current()?;
+        let before = driver.pinned.range(..start + len).next_back();
+        if before.is_some_and(|(_, &(end, _))| end > start) {
+            return Err(INVALID_VALUE);
+        }
+        driver.pinned.insert(start, (start + len, if flags & PORTABLE == 0 { context } else { 0 }));
+    }
+    fn cuMemHostUnregister(start: usize) {
+        driver.disturb_captures()?;
+        current()?;
+        driver.run_all();
+        driver.pinned.remove(&start).ok_or(NOT_REGISTERED)?;
+    }
+    fn cuMemHostAlloc(start: *mut usize, len: usize, flags: u32) {
+        *start = calloc(1, len);
+        driver.pinned.insert(*start, (*start + len, current()?));
+    }
+    fn cuMemFreeHost(start: usize) { driver.pinned.remove(&start).unwrap(); free(start) }
+    fn cuMemAllocAsync(address: *mut usize, len: usize, handle: usize) { *address = calloc(1, len) }
+    fn cuMemFreeAsync(address: usize, handle: usize) { driver.queue(handle, Work::Free(address))? }
+    fn cuMemsetD8Async(to: usize, value: u8, len: usize, handle: usize) {
+        driver.queue(handle, Work::Fill { to, value, len })?
+    }
+    fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, len: usize, handle: usize) {
+        driver.copy(handle, from, [from, to, len])?
+    }
+    fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, len: usize, handle: usize) {
+        driver.copy(handle, to, [from, to, len])?
+    }
+}
