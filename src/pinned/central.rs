@@ -23,6 +23,8 @@ use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 mod budget;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
 
 pub use budget::Limits;
 
@@ -219,11 +221,12 @@ impl Central {
             (state, grew) = self.make_room(state, size)?;
             pinned |= grew;
         };
-        *(if pinned {
-            &mut state.misses
+        if pinned {
+            state.misses += 1;
+            state = self.drop_outgrown(state, size);
         } else {
-            &mut state.hits
-        }) += 1;
+            state.hits += 1;
+        }
         if let Some((cache, class)) = cache.zip(size::class(size)) {
             self.stock(&mut state, cache, class);
         }

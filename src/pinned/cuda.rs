@@ -132,7 +132,8 @@ impl PinnedPool {
     /// Joins a cudarc stream of any GPU to this pool, the default streams included.
     ///
     /// The per-thread default stream means that of the calling thread, and the result refuses
-    /// work on any other.
+    /// work on any other. The pool keeps a clone of `stream` until its buffers are back, so a
+    /// borrowed handle belongs in [`raw_cuda_stream`](Self::raw_cuda_stream) instead.
     ///
     /// # Errors
     /// If the stream is being captured, or the driver fails.
@@ -143,7 +144,8 @@ impl PinnedPool {
     /// Like [`cuda_stream`](Self::cuda_stream), for a handle from other code, such as a
     /// `cudaStream_t`. Null and `CU_STREAM_LEGACY` name the legacy default stream of `context`.
     ///
-    /// The pool cannot keep such a stream alive, so it records an event for every release.
+    /// The pool cannot keep such a stream alive, so it records an event for every release. If
+    /// that fails, and still fails when the result is dropped, the buffer is leaked.
     ///
     /// # Errors
     /// As for `cuda_stream`, and if the stream belongs to another context.

@@ -82,7 +82,7 @@ impl<R: Clone> Space<R> {
         self.insert_run(run);
     }
 
-    /// What could be unpinned, largest first: free regions and, if regions are `divisible`, long
+    /// What could be unpinned, large parts first: free regions and, if regions are `divisible`, long
     /// stretches of free pages in the others.
     pub fn spare(&self, divisible: bool) -> Vec<Range<usize>> {
         let spare_part = |&(len, start): &(usize, usize)| {
@@ -91,7 +91,12 @@ impl<R: Clone> Space<R> {
             let whole = self.region_at(start).0 == run;
             (whole || divisible && pages.len() >= SMALLEST_CUT).then_some(pages)
         };
-        self.by_length.iter().rev().filter_map(spare_part).collect()
+        // There can be millions of short runs, so the few that are regions are found by region.
+        let long = self.by_length.range((SMALLEST_CUT, 0)..).rev();
+        let regions = self.regions.iter().map(|(&start, &(end, _))| start..end);
+        let short = regions
+            .filter(|it| it.len() < SMALLEST_CUT && self.runs.get(&it.start) == Some(&it.end));
+        long.filter_map(spare_part).chain(short).collect()
     }
 
     /// Removes a part that [`spare`](Self::spare) named. What lay around it becomes two regions.

@@ -30,7 +30,7 @@ impl PinnedStream {
     /// Copies `source` to the device, through a bounce buffer from the pool.
     ///
     /// `source` may be changed as soon as this returns. It waits for the stream only if the copy
-    /// is larger than its bounce buffer, or if other copies have filled the pool.
+    /// is larger than its bounce buffer, or if the pool is at its maximum.
     pub fn upload<T: Pod>(
         &self,
         source: &[T],

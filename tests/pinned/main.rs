@@ -7,5 +7,6 @@ mod copies;
 mod device;
 mod fork;
 mod mlock;
+mod placement;
 mod streams;
 mod support;

@@ -5,7 +5,7 @@ use numaheap::pinned::{Error, ErrorKind, PinnedBuf, PinnedPool, PinnedStream, Tr
 use std::cell::RefCell;
 use std::sync::{Barrier, mpsc};
 use std::time::Duration;
-use std::{fs, ptr, thread};
+use std::{fs, thread};
 
 fn pool(max_size: usize) -> PinnedPool {
     PinnedPool::builder().max_size(max_size).build().unwrap()
@@ -53,42 +53,6 @@ fn regions_are_resident_huge_pages_that_children_do_not_share() {
     }
     assert!(mapping.has_flag("hg") && buffer.as_ptr().addr().is_multiple_of(2 * MIB));
     assert!(mapping.bytes("AnonHugePages:") > 0);
-}
-
-#[test]
-fn regions_are_on_the_chosen_node() {
-    let Some(_turn) = may_lock(2 * MIB) else {
-        return;
-    };
-    let mut tried = 0;
-    for node in 0..64 {
-        let Ok(pool) = PinnedPool::builder().node(node).build() else {
-            continue;
-        };
-        let buffer = pool.alloc(2 * MIB).unwrap();
-        let (pages, mut nodes) = (
-            [buffer.as_ptr(), &raw const buffer[2 * MIB - 1]],
-            [-1_i32; 2],
-        );
-        // SAFETY: with no target nodes the kernel reads two addresses and writes two statuses.
-        let result = unsafe {
-            libc::syscall(
-                libc::SYS_move_pages,
-                0,
-                2,
-                &pages,
-                ptr::null::<i32>(),
-                &mut nodes,
-                0,
-            )
-        };
-        if result != 0 {
-            return skipped("the kernel refuses move_pages");
-        }
-        assert_eq!(nodes, [node as i32; 2]);
-        tried += 1;
-    }
-    assert!(tried > 0);
 }
 
 #[test]
@@ -177,6 +141,19 @@ fn mixed_tiles_stop_pinning_after_warm_up() {
         ));
     }
     assert_eq!((locked(), pool.stats().misses), (warm, 3));
+}
+
+#[test]
+fn sizes_that_creep_upwards_leave_nothing_behind() {
+    let Some(_turn) = may_lock(34 * MIB) else {
+        return;
+    };
+    let pool = pool(1024 * MIB);
+    for len in (8 * MIB..16 * MIB).step_by(100_000) {
+        drop(pool.alloc(len).unwrap());
+        assert!(locked() <= len / 100 * 106);
+    }
+    assert!(pool.stats().misses <= 33);
 }
 
 #[test]

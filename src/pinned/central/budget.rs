@@ -1,7 +1,7 @@
 //! When a pool pins more, and when it unpins.
 //!
 //! Bytes are counted against the maximum before they are pinned and until they are unpinned, and
-//! the lock is let go in between. Unpinning can wait for the device, so the pool does it only when
+//! the lock is let go in between. Unpinning can wait for the device, so a back end does it only when
 //! asked to, or when there is no other way to serve a request.
 
 use super::{Central, Locked, PAUSES, State, in_background};
@@ -15,6 +15,9 @@ use std::mem::{self, ManuallyDrop};
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
+
+/// Sizes that differ by less than one part in this many have no need of a region each.
+const NEARLY_EQUAL: usize = 8;
 
 /// The sizes that the builder was given, in whole pages.
 #[derive(Clone, Copy, Debug)]
@@ -152,6 +155,22 @@ impl Central {
         drop(state);
         let (state, pinned) = self.pin(claim, || self.pinner.choose_node());
         (state, pinned.is_ok())
+    }
+
+    /// Unpins one free part that a new region for `size` has made redundant, so that requests that
+    /// creep upwards do not leave a region behind at each step. Only `mlock` can do that unasked.
+    pub(super) fn drop_outgrown<'a>(&'a self, state: Locked<'a>, size: usize) -> Locked<'a> {
+        if !self.pinner.is_mlock() || size <= SMALLEST_REGION {
+            return state;
+        }
+        let nearly = size - size / NEARLY_EQUAL..size;
+        let mut spare = state.space.spare(true).into_iter();
+        match spare.find(|part| nearly.contains(&part.len())) {
+            Some(part) => self
+                .unpin(state, vec![part])
+                .unwrap_or_else(|_| lock(&self.state)),
+            None => state,
+        }
     }
 
     /// Has another thread pin up to the target, if less than the low mark is free.
