@@ -265,7 +265,7 @@ struct HostAlloc(&'static mut [u8]);
 
 impl HostAlloc {
     fn new(len: usize) -> Result<Self> {
-        // SAFETY: the driver returns `len` bytes of zeroed pages, which are ours until `drop`.
+        // SAFETY: the driver returns `len` bytes of resident memory, which are ours until `drop`.
         Ok(Self(unsafe {
             slice::from_raw_parts_mut(result::malloc_host(len, 0)?.cast(), len)
         }))
