@@ -69,10 +69,7 @@ fn time<F: FnMut()>(threads: usize, count: usize, prepare: impl Fn(usize) -> F +
     };
     let (began, ended): (Vec<_>, Vec<_>) = thread::scope(|scope| {
         let running = Vec::from_iter((0..threads).map(|index| scope.spawn(move || run(index))));
-        running
-            .into_iter()
-            .map(|thread| thread.join().unwrap())
-            .unzip()
+        running.into_iter().map(|thread| thread.join().unwrap()).unzip()
     });
     let elapsed = ended.into_iter().max().unwrap() - began.into_iter().min().unwrap();
     let cores = threads.min(thread::available_parallelism().unwrap().get());
@@ -90,11 +87,7 @@ fn main() -> Result<(), Error> {
         let stream = pool.stream(Idle(index as u64)).unwrap();
         move || stream.release(pool.alloc(black_box(LEN)).unwrap()).unwrap()
     };
-    let names = [
-        "malloc and free",
-        "allocate and drop",
-        "allocate and release (simulated stream)",
-    ];
+    let names = ["malloc and free", "allocate and drop", "allocate and release (simulated stream)"];
 
     println!("1 KiB. Median of {ROUNDS} interleaved rounds, and the range, in ns of one core.\n");
     println!("| Work | Threads | Time | Range | Against malloc |\n|---|---|---|---|---|");
@@ -107,9 +100,7 @@ fn main() -> Result<(), Error> {
         }
     }
     for (samples, threads) in samples.iter_mut().zip([1, 32]) {
-        samples
-            .iter_mut()
-            .for_each(|times| times.sort_by(f64::total_cmp));
+        samples.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));
         for (name, times) in names.iter().zip(&*samples) {
             let [least, median, most] = [0, ROUNDS / 2, ROUNDS - 1].map(|rank| times[rank]);
             let ratio = median / samples[0][ROUNDS / 2];

@@ -26,11 +26,7 @@ const ROUNDS: usize = 7;
 fn main() -> ExitCode {
     let run = || -> Result {
         let gpu = Cuda::new(0)?;
-        println!(
-            "{}, {} cores",
-            gpu.context().name()?,
-            thread::available_parallelism()?
-        );
+        println!("{}, {} cores", gpu.context().name()?, thread::available_parallelism()?);
         verify(&gpu)?;
         measure(&gpu)
     };
@@ -44,10 +40,7 @@ fn main() -> ExitCode {
 }
 
 fn pool_for(gpu: &Cuda, max_size: usize) -> Result<PinnedPool> {
-    Ok(PinnedPool::builder()
-        .backend(gpu.clone())
-        .max_size(max_size)
-        .build()?)
+    Ok(PinnedPool::builder().backend(gpu.clone()).max_size(max_size).build()?)
 }
 
 /// Bytes in which no two chunks of a copy are alike.
@@ -58,21 +51,14 @@ fn pattern(seed: usize, len: usize) -> Vec<u8> {
 }
 
 fn ensure(holds: bool, what: &str) -> Result {
-    if holds {
-        Ok(())
-    } else {
-        Err(format!("wrong result: {what}").into())
-    }
+    if holds { Ok(()) } else { Err(format!("wrong result: {what}").into()) }
 }
 
 fn on_threads<T: Send>(count: usize, work: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
     thread::scope(|scope| {
         let work = &work;
         let threads = Vec::from_iter((0..count).map(|index| scope.spawn(move || work(index))));
-        threads
-            .into_iter()
-            .map(|thread| thread.join().expect("a thread panicked"))
-            .collect()
+        threads.into_iter().map(|thread| thread.join().expect("a thread panicked")).collect()
     })
 }
 
@@ -86,20 +72,10 @@ pub fn verify(gpu: &Cuda) -> Result {
         let raw = unsafe { pool.raw_cuda_stream(&context, stream.cu_stream()) }?;
         verify_copies(&pool, &raw, &stream, &[1, 4097, 3 * MIB + 1])?;
         for other in [context.default_stream(), context.per_thread_stream()] {
-            verify_copies(
-                &pool,
-                &pool.cuda_stream(&other)?,
-                &other,
-                &[1, 4097, 3 * MIB + 1],
-            )?;
+            verify_copies(&pool, &pool.cuda_stream(&other)?, &other, &[1, 4097, 3 * MIB + 1])?;
         }
         let copies = pool.cuda_stream(&stream)?;
-        verify_copies(
-            &pool,
-            &copies,
-            &stream,
-            &[1, 255, 64 * KIB, MIB + 1, 45 * MIB + 3],
-        )?;
+        verify_copies(&pool, &copies, &stream, &[1, 255, 64 * KIB, MIB + 1, 45 * MIB + 3])?;
         verify_values(&pool, &copies, &stream)?;
         verify_capture(&pool, &context)?;
         println!("GPU {device}: copies, values, raw and default streams, and capture are right");
@@ -119,10 +95,7 @@ fn verify_copies(
 ) -> Result {
     for &len in sizes {
         let mut device = stream.alloc_zeros::<u8>(len)?;
-        for (seed, path) in ["staged", "own bounce buffer", "direct"]
-            .into_iter()
-            .enumerate()
-        {
+        for (seed, path) in ["staged", "own bounce buffer", "direct"].into_iter().enumerate() {
             let expected = pattern(len + seed, len);
             let mut host = expected.clone();
             match path {
@@ -137,10 +110,7 @@ fn verify_copies(
             host.fill(0);
             let arrived = stream.clone_dtoh(&device)?;
             stream.synchronize()?;
-            ensure(
-                arrived == expected,
-                &format!("{path} upload of {len} bytes"),
-            )?;
+            ensure(arrived == expected, &format!("{path} upload of {len} bytes"))?;
             match path {
                 "staged" => copies.download(&device, &mut host)?,
                 "direct" => {
@@ -163,10 +133,7 @@ fn verify_values(pool: &PinnedPool, copies: &PinnedStream, stream: &Arc<CudaStre
         seen.push(copies.download_pinned(&device.slice(1..), pool.alloc(8)?)?);
     }
     for (value, transfer) in (1_u64..).zip(seen) {
-        ensure(
-            *transfer.wait()? == value.to_ne_bytes(),
-            "values set in a row",
-        )?;
+        ensure(*transfer.wait()? == value.to_ne_bytes(), "values set in a row")?;
     }
     // SAFETY: `device` outlives the range, and the read waits for its copy.
     let range = unsafe { DeviceRange::<[u64; 2]>::new(device.device_ptr(stream).0, 1) };
@@ -177,30 +144,18 @@ fn verify_values(pool: &PinnedPool, copies: &PinnedStream, stream: &Arc<CudaStre
 fn verify_capture(pool: &PinnedPool, context: &Arc<CudaContext>) -> Result {
     let (captured, other) = (context.new_stream()?, context.new_stream()?);
     let (refused, working) = (pool.cuda_stream(&captured)?, pool.cuda_stream(&other)?);
-    let (mut first, mut second) = (
-        captured.alloc_zeros::<u32>(1)?,
-        other.alloc_zeros::<u32>(1)?,
-    );
+    let (mut first, mut second) = (captured.alloc_zeros::<u32>(1)?, other.alloc_zeros::<u32>(1)?);
     refused.write(1, &mut first)?;
     pool.trim();
     captured.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
-    let errors = [
-        refused.write(2, &mut first),
-        refused.release(pool.alloc(KIB)?),
-    ];
+    let errors = [refused.write(2, &mut first), refused.release(pool.alloc(KIB)?)];
     working.write(3, &mut second)?;
     let value = working.read(&second)?;
     // SAFETY: the stream is capturing, and the graph is not used after it has been destroyed.
     unsafe { result::graph::destroy(result::stream::end_capture(captured.cu_stream())?) }?;
     let kinds = errors.map(|result| result.err().map(|error| error.kind()));
-    ensure(
-        kinds == [Some(ErrorKind::Capturing); 2],
-        "work on a captured stream",
-    )?;
-    ensure(
-        (refused.read(&first)?, value) == (1, 3),
-        "work beside a capture",
-    )
+    ensure(kinds == [Some(ErrorKind::Capturing); 2], "work on a captured stream")?;
+    ensure((refused.read(&first)?, value) == (1, 3), "work beside a capture")
 }
 
 /// The pool is so small that every buffer is reused many times.
@@ -266,9 +221,7 @@ struct HostAlloc(&'static mut [u8]);
 impl HostAlloc {
     fn new(len: usize) -> Result<Self> {
         // SAFETY: the driver returns `len` bytes of resident memory, which are ours until `drop`.
-        Ok(Self(unsafe {
-            slice::from_raw_parts_mut(result::malloc_host(len, 0)?.cast(), len)
-        }))
+        Ok(Self(unsafe { slice::from_raw_parts_mut(result::malloc_host(len, 0)?.cast(), len) }))
     }
 }
 
@@ -311,17 +264,10 @@ fn per_operation(
     let spans = on_threads(threads, |index| {
         start.wait();
         let began = Instant::now();
-        (0..count)
-            .try_for_each(|_| work(index))
-            .map(|()| (began, Instant::now()))
+        (0..count).try_for_each(|_| work(index)).map(|()| (began, Instant::now()))
     })?;
-    let (began, ended) = (
-        spans.iter().map(|it| it.0).min(),
-        spans.iter().map(|it| it.1).max(),
-    );
-    let elapsed = ended
-        .zip(began)
-        .map_or(0.0, |(ended, began)| (ended - began).as_secs_f64());
+    let (began, ended) = (spans.iter().map(|it| it.0).min(), spans.iter().map(|it| it.1).max());
+    let elapsed = ended.zip(began).map_or(0.0, |(ended, began)| (ended - began).as_secs_f64());
     let cores = threads.min(thread::available_parallelism()?.get());
     Ok(elapsed * cores as f64 / (threads * count) as f64)
 }
@@ -356,9 +302,7 @@ impl Baseline {
     fn take_and_release(&self, stream: &CudaStream) -> Result {
         stream.context().bind_to_thread()?;
         let mut queue = self.0.lock().expect("no thread panics");
-        let oldest = queue
-            .front()
-            .map(|&event| ptr::with_exposed_provenance_mut(event));
+        let oldest = queue.front().map(|&event| ptr::with_exposed_provenance_mut(event));
         // SAFETY: the queue holds live events of this stream's context.
         let event = match oldest.filter(|&event| unsafe { result::event::query(event) }.is_ok()) {
             Some(event) => queue.pop_front().map_or(event, |_| event),
@@ -372,13 +316,9 @@ impl Baseline {
 }
 
 fn measure_releases(gpu: &Cuda, pool: &PinnedPool) -> Result {
-    let streams = (0..THREADS)
-        .map(|_| Ok(gpu.context().new_stream()?))
-        .collect::<Result<Vec<_>>>()?;
-    let joined = streams
-        .iter()
-        .map(|it| Ok(pool.cuda_stream(it)?))
-        .collect::<Result<Vec<_>>>()?;
+    let streams =
+        (0..THREADS).map(|_| Ok(gpu.context().new_stream()?)).collect::<Result<Vec<_>>>()?;
+    let joined = streams.iter().map(|it| Ok(pool.cuda_stream(it)?)).collect::<Result<Vec<_>>>()?;
     let (baseline, start) = (Baseline(Mutex::default()), Barrier::new(THREADS));
     // What each thread waits for one buffer, on average.
     let times = compare(|ours| {
@@ -429,10 +369,7 @@ fn measure_copies(gpu: &Cuda, pool: &PinnedPool) -> Result {
             0.95,
         );
 
-        for len in (3..=28)
-            .map(|shift| 1 << shift)
-            .filter(|&len| len == 8 || len >= KIB)
-        {
+        for len in (3..=28).map(|shift| 1 << shift).filter(|&len| len == 8 || len >= KIB) {
             // SAFETY: `device` is no shorter, and every copy is waited for.
             let mut range = unsafe { DeviceRange::<u8>::new(address, len) };
             let (host, repeats) = (&mut pageable[..len], (16 * MIB / len).clamp(1, 200));
@@ -453,12 +390,7 @@ fn measure_copies(gpu: &Cuda, pool: &PinnedPool) -> Result {
                 _ => format!("{len} bytes"),
             };
             let target = if len == LARGE { gain } else { 1.0 / 1.1 };
-            row(
-                &format!("{size} {direction}, staged"),
-                "a pageable copy",
-                times,
-                target,
-            );
+            row(&format!("{size} {direction}, staged"), "a pageable copy", times, target);
         }
     }
     Ok(())

@@ -22,10 +22,7 @@ pub fn load(path: &Path) -> Result<u64, Box<dyn Error>> {
     let stream = gpu.context().new_stream()?;
     let mut input = stream.alloc_zeros::<u8>(BATCH)?;
     // The maximum is also the back-pressure: the reader gets at most three batches ahead.
-    let pool = PinnedPool::builder()
-        .backend(gpu)
-        .max_size(3 * BATCH)
-        .build()?;
+    let pool = PinnedPool::builder().backend(gpu).max_size(3 * BATCH).build()?;
     let copies = pool.cuda_stream(&stream)?;
 
     for offset in (0..size).step_by(BATCH) {
@@ -37,18 +34,11 @@ pub fn load(path: &Path) -> Result<u64, Box<dyn Error>> {
         // Launch the kernel that reads `input` here, on `stream`.
     }
     stream.synchronize()?;
-    Ok(pool
-        .stats()
-        .traffic
-        .iter()
-        .map(|traffic| traffic.uploaded_bytes)
-        .sum())
+    Ok(pool.stats().traffic.iter().map(|traffic| traffic.uploaded_bytes).sum())
 }
 
 fn main() -> ExitCode {
-    let path = std::env::args_os()
-        .nth(1)
-        .ok_or("usage: gpu_loader FILE".into());
+    let path = std::env::args_os().nth(1).ok_or("usage: gpu_loader FILE".into());
     match path.and_then(|path| load(path.as_ref())) {
         Ok(bytes) => println!("uploaded {bytes} bytes"),
         Err(error) => {

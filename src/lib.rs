@@ -1,19 +1,179 @@
-//! A NUMA-aware memory allocator.
+//! A NUMA-aware memory allocator for programs that move data in multi-megabyte buffers.
+//!
+//! ```
+//! #[global_allocator]
+//! static HEAP: numaheap::NumaHeap = numaheap::NumaHeap::new();
+//!
+//! fn main() {
+//!     let buffer = vec![1_u8; 8 << 20];
+//!     println!("{}", numaheap::stats());
+//! #   drop(buffer);
+//! }
+//! ```
+//!
+//! # The idea
+//! The first write to fresh memory costs a page fault, a zeroed page, and locks that all threads
+//! share. numaheap pays that cost once, in bulk, on the right node, and off the worker's thread
+//! where a core is free. It then keeps the memory moving between threads without going back to the
+//! kernel. Memory is prepared and kept in proportion to recent demand, under one budget, and goes
+//! back when it has been idle for ten seconds.
+//!
+//! There is one heap in a process. [`NumaHeap`] is a handle to it, [`Config`] and the `NUMAHEAP_`
+//! variables set it up, and [`stats`], [`reserve`], [`trim`] and [`node_of`] look at it and steer
+//! it. On anything but 64-bit Linux the handle uses the system allocator.
+//!
+//! # The design
+//! Each layer uses only those below it.
+//!
+//! | Layer | Job |
+//! |---|---|
+//! | `heap` | Sends each call down the small or the large path; set-up, `fork`, statistics |
+//! | `helper` | A background thread for each node: prefaults ahead and gives back |
+//! | `thread` | Each thread's cache: bins of small blocks and slots of chunks |
+//! | `node` | Each node's arena: regions, coalescing runs of pages, spans of small blocks |
+//! | `policy` | Arithmetic only: size classes, first fit, marks, margins, decay |
+//! | `sys` | Every system call, `/sys` and `/proc` |
+//!
+//! An 8 MiB allocation first looks in its thread's slots (`thread::large`). It then asks its node's
+//! arena for the lowest resident run that fits (`node::arena`), and failing that takes the chunks
+//! that other threads hold idle (`thread::supply`). Only then does the heap grow (`node::grow`): it
+//! maps frames, binds them to the node, advises huge pages and faults them in, in that order and
+//! with no lock that an allocation needs.
+//!
+//! A small allocation pops a pointer from its thread's bin, with no atomic operation. Bins are
+//! refilled from spans, whose bitmaps lie apart from the blocks, and a block that another thread
+//! frees goes home in a batch.
+//!
+//! # Features
+//! None is on by default, and the default build needs only `libc`.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `allocator-api2` | `OnNode`, an allocator for one node |
+//! | `serde` | `Serialize` for [`Stats`] |
+//! | `pinned` | The `pinned` module: a pool of locked memory for GPU staging, io_uring and RDMA |
+//! | `cuda` | Its CUDA back end, which loads the driver at run time |
+//! | `hwloc` | The `hwloc` module: cores and caches, for placing threads |
+//! | `cli` | The `numaheap` program |
 
 #![deny(unsafe_code)]
 
-#[cfg(target_os = "linux")]
-#[allow(dead_code, unused_imports)]
-mod sys;
-
-#[allow(dead_code, unused_imports)]
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod heap;
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+#[path = "portable.rs"]
+mod heap;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod helper;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod node;
+#[cfg(feature = "allocator-api2")]
+mod on_node;
 mod options;
-
-#[cfg(feature = "pinned")]
-pub mod pinned;
-
-pub use options::{Config, Helper, HugePages, Placement};
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod policy;
+mod report;
+#[cfg(target_os = "linux")]
+mod sys;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod thread;
 
 // hwloc2's copy of hwloc's object structure is right only where pointers have 64 bits.
 #[cfg(all(feature = "hwloc", target_os = "linux", target_pointer_width = "64"))]
 pub mod hwloc;
+#[cfg(feature = "pinned")]
+pub mod pinned;
+
+#[cfg(feature = "allocator-api2")]
+pub use on_node::OnNode;
+pub use options::{Config, Helper, HugePages, Placement};
+pub use report::{Error, Fallback, NodeStats, Stats};
+
+use core::alloc::{GlobalAlloc, Layout};
+
+/// A handle to the process's one heap. Make it the `#[global_allocator]`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NumaHeap {
+    config: Config,
+}
+
+impl NumaHeap {
+    /// A handle with the default options.
+    pub const fn new() -> Self {
+        Self::with_config(Config::new())
+    }
+
+    /// A handle with the given options, which the `NUMAHEAP_` variables override. If there are
+    /// several handles, the one that allocates first decides.
+    pub const fn with_config(config: Config) -> Self {
+        Self { config }
+    }
+}
+
+#[allow(unsafe_code, unused_unsafe)]
+// SAFETY: the heap gives out blocks that fit their layouts and do not overlap, reports failure as
+// null, and never unwinds. Each call passes on what its own caller has promised.
+unsafe impl GlobalAlloc for NumaHeap {
+    #[inline(always)]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: see above.
+        unsafe { heap::allocate(layout, &self.config) }
+    }
+
+    #[inline(always)]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: see above.
+        unsafe { heap::allocate_zeroed(layout, &self.config) }
+    }
+
+    #[inline(always)]
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: see above.
+        unsafe { heap::free(block, layout) }
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: see above.
+        unsafe { heap::reallocate(block, layout, size, &self.config) }
+    }
+}
+
+/// Reads the heap's figures. It takes microseconds, does not allocate, and stops no thread.
+///
+/// ```
+/// let stats = numaheap::stats();
+/// println!("{} bytes live, {} resident", stats.live, stats.resident);
+/// ```
+pub fn stats() -> Stats {
+    heap::stats()
+}
+
+/// Prefaults now, so that `bytes` of free memory are resident on this thread's node.
+///
+/// Free memory that is resident already counts, as it does for `Vec::reserve`, so ask for the total
+/// at once. The memory stays until it is used or trimmed, or the system runs short.
+///
+/// # Errors
+/// If the memory would pass the heap's limit, or come close to that of RAM or a cgroup.
+///
+/// ```
+/// numaheap::reserve(64 << 20)?;
+/// # Ok::<(), numaheap::Error>(())
+/// ```
+pub fn reserve(bytes: usize) -> Result<(), Error> {
+    heap::reserve(bytes)
+}
+
+/// Gives all free memory back to the kernel now, with what any thread has cached or reserved.
+pub fn trim() {
+    heap::trim();
+}
+
+/// The node on which the kernel says that the page at `pointer` lies.
+///
+/// Any pointer will do, and it is not followed. `None` means that the page is not in RAM, as when
+/// it has never been written, or that the kernel will not tell.
+pub fn node_of<T: ?Sized>(pointer: *const T) -> Option<u32> {
+    heap::node_of(pointer.addr())
+}

@@ -167,10 +167,7 @@ impl Device {
         let mut reused = Vec::new();
         lane.poll(true, |blocks| reused.extend(values(blocks)));
         let done = self.0.done.load(Acquire);
-        assert!(
-            reused.iter().all(|&work| work <= done),
-            "a block was reused too soon"
-        );
+        assert!(reused.iter().all(|&work| work <= done), "a block was reused too soon");
         reused
     }
 }
@@ -255,9 +252,7 @@ fn two_threads_release_on_one_stream_while_a_third_reclaims() {
             })
         });
         assert_eq!(device.reclaim(&lane), []);
-        releasers
-            .into_iter()
-            .for_each(|releaser| releaser.join().unwrap());
+        releasers.into_iter().for_each(|releaser| releaser.join().unwrap());
         assert_eq!(lane.pending(), 2);
         device.finish(2);
         assert_eq!(sorted([device.reclaim(&lane)]), [1, 2]);
@@ -273,9 +268,7 @@ fn an_inbox_loses_nothing_between_two_writers_and_a_reader() {
             thread::spawn(move || inbox.push(Block::new(value)))
         });
         let early = values(inbox.take_all());
-        writers
-            .into_iter()
-            .for_each(|writer| writer.join().unwrap());
+        writers.into_iter().for_each(|writer| writer.join().unwrap());
         assert_eq!(sorted([early, values(inbox.take_all())]), [1, 2]);
     });
 }

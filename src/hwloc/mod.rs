@@ -91,17 +91,9 @@ impl Topology {
     /// filling a socket before the next, and only then the cores' other CPUs.
     pub fn binding_order(&self) -> Vec<u32> {
         let mut seen = HashMap::new();
-        let mut rank_in_core = |cpu: &Cpu| {
-            *seen
-                .entry(cpu.core)
-                .and_modify(|rank| *rank += 1)
-                .or_insert(0)
-        };
-        let mut ranked: Vec<_> = self
-            .cpus
-            .iter()
-            .map(|cpu| (rank_in_core(cpu), cpu.id))
-            .collect();
+        let mut rank_in_core =
+            |cpu: &Cpu| *seen.entry(cpu.core).and_modify(|rank| *rank += 1).or_insert(0);
+        let mut ranked: Vec<_> = self.cpus.iter().map(|cpu| (rank_in_core(cpu), cpu.id)).collect();
         ranked.sort_by_key(|&(rank, _)| rank);
         ranked.into_iter().map(|(_, id)| id).collect()
     }
@@ -111,11 +103,7 @@ impl Topology {
     /// It is on a core with no worker, so it takes no cycles from them, and shares a cache with as
     /// many as it can; failing that, a node. `None` if every such core has a worker.
     pub fn helper_cpu(&self, workers: &[u32]) -> Option<u32> {
-        let workers: Vec<_> = self
-            .cpus
-            .iter()
-            .filter(|cpu| workers.contains(&cpu.id))
-            .collect();
+        let workers: Vec<_> = self.cpus.iter().filter(|cpu| workers.contains(&cpu.id)).collect();
         let busy: HashSet<_> = workers.iter().map(|worker| worker.core).collect();
         let free = self.cpus.iter().filter(|cpu| !busy.contains(&cpu.core));
         let rated = free.filter_map(|cpu| Some((cpu.closeness_to(&workers)?, Reverse(cpu.id))));
@@ -128,18 +116,10 @@ impl Cpu {
     /// near the core those caches are. `None` if it shares nothing with any.
     fn closeness_to(&self, others: &[&Self]) -> Option<(usize, usize, Reverse<u32>)> {
         let shared_level = |other: &&Self| {
-            Some(
-                self.caches
-                    .iter()
-                    .find(|cache| other.caches.contains(cache))?
-                    .level,
-            )
+            Some(self.caches.iter().find(|cache| other.caches.contains(cache))?.level)
         };
         let levels: Vec<_> = others.iter().filter_map(shared_level).collect();
-        let on_node = others
-            .iter()
-            .filter(|other| other.nodes == self.nodes)
-            .count();
+        let on_node = others.iter().filter(|other| other.nodes == self.nodes).count();
         (levels.len() + on_node > 0)
             .then(|| (levels.len(), on_node, Reverse(levels.iter().sum::<u32>())))
     }

@@ -90,12 +90,7 @@ fn cpus_under(object: &TopologyObject) -> Vec<Cpu> {
 fn cpu(unit: &TopologyObject) -> Cpu {
     let id = unit.os_index();
     let nodes = unit.nodeset().into_iter().flatten().collect();
-    let mut cpu = Cpu {
-        id,
-        core: id,
-        caches: Vec::new(),
-        nodes,
-    };
+    let mut cpu = Cpu { id, core: id, caches: Vec::new(), nodes };
     for ancestor in iter::successors(unit.parent(), |object| object.parent()) {
         let first_cpu = ancestor.cpuset().into_iter().flatten().next().unwrap_or(id);
         let level = match ancestor.object_type() {

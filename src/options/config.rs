@@ -45,19 +45,13 @@ impl Config {
     /// Caps the heap: live blocks, touched or not, plus caches, stock and metadata. A request
     /// that would pass the cap fails. 0, the default, is no cap. Variable: `NUMAHEAP_LIMIT`.
     pub const fn limit(self, bytes: usize) -> Self {
-        Self {
-            limit: bytes,
-            ..self
-        }
+        Self { limit: bytes, ..self }
     }
 
     /// Prefaults this much before the first allocation returns; by default nothing.
     /// Variable: `NUMAHEAP_RESERVE`.
     pub const fn reserve(self, bytes: usize) -> Self {
-        Self {
-            reserve: bytes,
-            ..self
-        }
+        Self { reserve: bytes, ..self }
     }
 
     /// Whether fresh memory is faulted in before it is handed out; by default it is. Turn it off

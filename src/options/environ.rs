@@ -16,13 +16,8 @@ unsafe extern "C" {
 pub fn with_entries<T>(read: impl FnOnce(&mut dyn Iterator<Item = &[u8]>) -> T) -> T {
     // SAFETY: `getauxval` has no preconditions. Changing the environment while another thread
     // reads it is already forbidden to the program, as it is around `getenv`.
-    let mut next = unsafe {
-        if libc::getauxval(libc::AT_SECURE) == 0 {
-            environ
-        } else {
-            ptr::null()
-        }
-    };
+    let mut next =
+        unsafe { if libc::getauxval(libc::AT_SECURE) == 0 { environ } else { ptr::null() } };
     read(&mut iter::from_fn(|| {
         // SAFETY: `next` is null or points into an array of C strings that ends with a null,
         // past which it never moves. The strings outlive `read`, for the reason above.

@@ -110,9 +110,7 @@ pub fn huge_pages(text: &str) -> Result<HugePages, Fault> {
         }
         (_, Ok(false)) => return Ok(HugePages::Off),
         ("hugetlb" | "hugetlbfs", _) => return Ok(HugePages::Hugetlb2M),
-        (other, _) => other
-            .trim_start_matches("hugetlbfs")
-            .trim_start_matches("hugetlb"),
+        (other, _) => other.trim_start_matches("hugetlbfs").trim_start_matches("hugetlb"),
     };
     match size(page) {
         Ok(bytes) if bytes == 2 << 20 => Ok(HugePages::Hugetlb2M),
@@ -123,9 +121,7 @@ pub fn huge_pages(text: &str) -> Result<HugePages, Fault> {
 
 /// A list of nodes or CPUs, perhaps in the brackets that a script printed it with.
 pub fn list<const WORDS: usize>(text: &str) -> Result<IdSet<WORDS>, Fault> {
-    let inner = text
-        .strip_prefix('[')
-        .and_then(|text| text.strip_suffix(']'));
+    let inner = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
     IdSet::parse(inner.unwrap_or(text)).ok_or(Fault::Unreadable)
 }
 
@@ -150,25 +146,16 @@ impl Decimal {
         if number.matches(',').count() == 1 {
             return Err(Fault::Comma);
         }
-        let in_thousands = whole
-            .split([',', ' '])
-            .skip(1)
-            .all(|group| group.len() == 3);
+        let in_thousands = whole.split([',', ' ']).skip(1).all(|group| group.len() == 3);
         if !in_thousands || !fraction.bytes().all(|byte| byte.is_ascii_digit()) {
             return Err(Fault::Unreadable);
         }
         let fraction = fraction.get(..DECIMALS).unwrap_or(fraction);
-        let mut all = whole
-            .chars()
-            .chain(fraction.chars())
-            .filter_map(|character| character.to_digit(10));
-        let digits = all.try_fold(0u128, |sum, digit| {
-            sum.checked_mul(10)?.checked_add(digit.into())
-        });
-        let (digits, scale) = (
-            digits.ok_or(Fault::TooLarge)?,
-            10u128.pow(fraction.len() as u32),
-        );
+        let mut all =
+            whole.chars().chain(fraction.chars()).filter_map(|character| character.to_digit(10));
+        let digits =
+            all.try_fold(0u128, |sum, digit| sum.checked_mul(10)?.checked_add(digit.into()));
+        let (digits, scale) = (digits.ok_or(Fault::TooLarge)?, 10u128.pow(fraction.len() as u32));
         Ok((Self { digits, scale }, unit))
     }
 
@@ -178,10 +165,6 @@ impl Decimal {
 
     /// Rounds up, so that a tiny limit never turns into 0, which is none.
     fn times(self, unit: u128) -> Result<u128, Fault> {
-        Ok(self
-            .digits
-            .checked_mul(unit)
-            .ok_or(Fault::TooLarge)?
-            .div_ceil(self.scale))
+        Ok(self.digits.checked_mul(unit).ok_or(Fault::TooLarge)?.div_ceil(self.scale))
     }
 }

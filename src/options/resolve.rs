@@ -84,11 +84,7 @@ impl Options {
 
         let mut options = Self::unchecked(config);
         for (row, value) in TABLE.iter().zip(values) {
-            let advice = |fault| Advice {
-                fault,
-                row,
-                machine,
-            };
+            let advice = |fault| Advice { fault, row, machine };
             if let Some(value) = value {
                 let text = str::from_utf8(value).map_err(|_| Fault::Unreadable);
                 let Err(fault) =
@@ -131,10 +127,7 @@ impl Options {
 
 /// The name and the bare value of an entry that has our prefix and is not empty.
 fn our_variable(entry: &[u8]) -> Option<(&[u8], &[u8])> {
-    if !entry
-        .get(..PREFIX.len())?
-        .eq_ignore_ascii_case(PREFIX.as_bytes())
-    {
+    if !entry.get(..PREFIX.len())?.eq_ignore_ascii_case(PREFIX.as_bytes()) {
         return None;
     }
     let mut parts = entry.splitn(2, |&byte| byte == b'=');

@@ -167,9 +167,5 @@ fn existing<const WORDS: usize>(
             return Err(missing(id));
         }
     }
-    if set.is_empty() {
-        Err(Fault::Unreadable)
-    } else {
-        Ok(set)
-    }
+    if set.is_empty() { Err(Fault::Unreadable) } else { Ok(set) }
 }

@@ -22,10 +22,7 @@ fn resolve_on(tree: &Tree, config: Config, entries: &[impl AsRef<[u8]>]) -> (Opt
     let mut said = Vec::new();
     let entries = &mut entries.iter().map(AsRef::as_ref);
     let complain = &mut |line: std::fmt::Arguments| said.push(line.to_string());
-    (
-        Options::resolve_from(&config, entries, Topology::at(tree.root()), complain),
-        said,
-    )
+    (Options::resolve_from(&config, entries, Topology::at(tree.root()), complain), said)
 }
 
 fn from_code(config: Config) -> Options {
@@ -62,9 +59,7 @@ fn refuses(name: &str, spellings: &str, cause: &str) {
     for value in spellings.split('|') {
         let (options, said) = resolve(UNUSUAL, &[format!("NUMAHEAP_{name}={value}")]);
         assert_eq!(options, from_code(UNUSUAL), "{value:?}");
-        let [line] = &said[..] else {
-            panic!("{value:?} got {said:?}")
-        };
+        let [line] = &said[..] else { panic!("{value:?} got {said:?}") };
         for part in [&format!("NUMAHEAP_{name}=\"{value}\""), cause, "accepted: "] {
             assert!(line.contains(part), "{line}");
         }
@@ -89,58 +84,33 @@ fn code_reaches_every_option() {
 
 #[test]
 fn the_tables_defaults_are_the_codes() {
-    let entries = TABLE
-        .each_ref()
-        .map(|row| format!("NUMAHEAP_{}={}", row.name, row.default));
-    assert_eq!(
-        resolve(UNUSUAL, &entries),
-        (from_code(Config::new()), vec![])
-    );
+    let entries = TABLE.each_ref().map(|row| format!("NUMAHEAP_{}={}", row.name, row.default));
+    assert_eq!(resolve(UNUSUAL, &entries), (from_code(Config::new()), vec![]));
 }
 
 #[test]
 fn sizes() {
     let half = "512M|512 MiB|512mb|512Mi| '512 m' |\"512M\"\r|0.5G|.5g|512\u{a0}MB|524288k|536870912|536870912 bytes|536_870_912|536,870,912|536 870 912";
     reads("LIMIT", half, |config| config.limit(512 << 20));
-    reads(
-        "RESERVE",
-        "1.5g|1.50 GB|1536M|1.5000000000000000000000000000000000000000G",
-        |config| config.reserve(3 << 29),
-    );
-    reads("LIMIT", "2GB|2 gigabytes|2.g", |config| {
-        config.limit(2 << 30)
+    reads("RESERVE", "1.5g|1.50 GB|1536M|1.5000000000000000000000000000000000000000G", |config| {
+        config.reserve(3 << 29)
     });
-    reads("LIMIT", &(usize::MAX - 1).to_string(), |config| {
-        config.limit(usize::MAX - 1)
-    });
+    reads("LIMIT", "2GB|2 gigabytes|2.g", |config| config.limit(2 << 30));
+    reads("LIMIT", &(usize::MAX - 1).to_string(), |config| config.limit(usize::MAX - 1));
     reads("LIMIT", "0.00001k", |config| config.limit(1));
-    reads("LIMIT", "0|0M|0.0|none|OFF|Unlimited|max", |config| {
-        config.limit(0)
-    });
+    reads("LIMIT", "0|0M|0.0|none|OFF|Unlimited|max", |config| config.limit(0));
     reads("RESERVE", "0|off|none", |config| config.reserve(0));
     refuses("LIMIT", "1,5g|1,500M", "comma is ambiguous");
     refuses("LIMIT", "1.5|512.000", "needs a unit");
-    refuses(
-        "LIMIT",
-        &format!("18446744073709551616|16384P|{}", "9".repeat(50)),
-        "too large",
-    );
-    refuses(
-        "LIMIT",
-        "lots|-1|-1G|G|.|1.2.3M|1 2G|1,2,3|5X|50%|1e9|0x10|1G 2M|on",
-        "a size",
-    );
+    refuses("LIMIT", &format!("18446744073709551616|16384P|{}", "9".repeat(50)), "too large");
+    refuses("LIMIT", "lots|-1|-1G|G|.|1.2.3M|1 2G|1,2,3|5X|50%|1e9|0x10|1G 2M|on", "a size");
     refuses("RESERVE", "unlimited", "a size");
 }
 
 #[test]
 fn switches() {
-    reads("PREFAULT", "1|on|True|YES| y |'enabled'", |config| {
-        config.prefault(true)
-    });
-    reads("PREFAULT", "0|Off|FALSE|no|disabled", |config| {
-        config.prefault(false)
-    });
+    reads("PREFAULT", "1|on|True|YES| y |'enabled'", |config| config.prefault(true));
+    reads("PREFAULT", "0|Off|FALSE|no|disabled", |config| config.prefault(false));
     reads("STATS", "1", |config| config.stats(true));
     refuses("STATS", "2|-1|maybe|onn", "on or off");
 }
@@ -148,16 +118,10 @@ fn switches() {
 #[test]
 fn durations() {
     let millis = |millis| move |config: Config| config.decay(Duration::from_millis(millis));
-    reads(
-        "DECAY",
-        "90|90s|90 Seconds|1.5min|1.5m|0.025h|90000ms",
-        millis(90_000),
-    );
+    reads("DECAY", "90|90s|90 Seconds|1.5min|1.5m|0.025h|90000ms", millis(90_000));
     reads("DECAY", "500 ms|0.5|.5s|500000us", millis(500));
     reads("DECAY", "0|0s|0.0| 0 ", millis(0));
-    reads("DECAY", "never|Off|none", |config| {
-        config.decay(Duration::MAX)
-    });
+    reads("DECAY", "never|Off|none", |config| config.decay(Duration::MAX));
     refuses("DECAY", "soon|-1|10 MiB|1m30s|on", "a time");
     refuses("DECAY", "1,5s", "comma");
     refuses("DECAY", "99999999999999999999h", "too large");
@@ -168,14 +132,8 @@ fn huge_pages() {
     for (spellings, kind) in [
         ("transparent|THP|on|1|madvise", HugePages::Transparent),
         ("off|0|never|False", HugePages::Off),
-        (
-            "hugetlb|HugeTLB-2M|hugetlb_2mb|hugetlb:2MiB|hugetlbfs|2M|2048kB",
-            HugePages::Hugetlb2M,
-        ),
-        (
-            "hugetlb 1GiB|hugetlb-1G|Hugetlb1G|hugetlb=1g|1G|1 GB",
-            HugePages::Hugetlb1G,
-        ),
+        ("hugetlb|HugeTLB-2M|hugetlb_2mb|hugetlb:2MiB|hugetlbfs|2M|2048kB", HugePages::Hugetlb2M),
+        ("hugetlb 1GiB|hugetlb-1G|Hugetlb1G|hugetlb=1g|1G|1 GB", HugePages::Hugetlb1G),
     ] {
         reads("HUGE_PAGES", spellings, |config| config.huge_pages(kind));
     }
@@ -194,11 +152,7 @@ fn placement() {
         reads("PLACEMENT", spellings, |config| config.placement(placement));
     }
     refuses("PLACEMENT", "4|0-8", "node 4 does not exist");
-    refuses(
-        "PLACEMENT",
-        "4|5000|3-1|near|[]",
-        "this machine's nodes: 0-3,8",
-    );
+    refuses("PLACEMENT", "4|5000|3-1|near|[]", "this machine's nodes: 0-3,8");
 }
 
 #[test]
@@ -218,9 +172,7 @@ fn helper() {
 
 #[test]
 fn lists_in_code_are_checked_unless_a_variable_replaces_them() {
-    let config = Config::new()
-        .placement(Placement::Nodes(&[0, 5000]))
-        .helper(Helper::Cpus(&[]));
+    let config = Config::new().placement(Placement::Nodes(&[0, 5000])).helper(Helper::Cpus(&[]));
     let (options, said) = resolve(config, &["A=b"]);
     assert_eq!((options, said.len()), (from_code(Config::new()), 2));
     assert!(said[0].contains("PLACEMENT in the program's Config: node 5000 does not exist"));
@@ -231,13 +183,7 @@ fn lists_in_code_are_checked_unless_a_variable_replaces_them() {
 #[test]
 fn lists_are_trusted_where_sys_is_hidden() {
     let found = resolve_on(&Tree::new(), Config::new(), &["NUMAHEAP_PLACEMENT=8"]);
-    assert_eq!(
-        found,
-        (
-            from_code(Config::new().placement(Placement::Nodes(&[8]))),
-            vec![]
-        )
-    );
+    assert_eq!(found, (from_code(Config::new().placement(Placement::Nodes(&[8]))), vec![]));
 }
 
 #[test]
@@ -264,10 +210,7 @@ fn a_name_may_have_any_case_and_its_first_entry_wins() {
 #[test]
 fn an_unknown_name_gets_the_known_ones_and_spoils_no_other() {
     let (options, said) = resolve(Config::new(), &["NUMAHEAP_LIMT=1G", "NUMAHEAP_STATS=1"]);
-    assert_eq!(
-        (options, said.len()),
-        (from_code(Config::new().stats(true)), 1)
-    );
+    assert_eq!((options, said.len()), (from_code(Config::new().stats(true)), 1));
     assert!(said[0].starts_with("ignoring NUMAHEAP_LIMT: "));
     assert!(TABLE.iter().all(|row| said[0].contains(row.name)));
 }
@@ -287,10 +230,7 @@ fn any_value_gets_at_most_one_short_line() {
             (_, said) if said.is_empty() => {}
             (options, said) => {
                 assert_eq!((options, said.len()), (&from_code(UNUSUAL), 1));
-                assert!(
-                    said[0].len() < 400 && said[0].contains(row.accepted),
-                    "{said:?}"
-                );
+                assert!(said[0].len() < 400 && said[0].contains(row.accepted), "{said:?}");
             }
         }
     }
@@ -301,11 +241,7 @@ fn a_real_process_reads_its_environment_on_a_small_stack() {
     const CHILD: &str = "OPTIONS_TEST_CHILD";
     if std::env::var_os(CHILD).is_some() {
         let thread = std::thread::Builder::new().stack_size(48 << 10);
-        let options = thread
-            .spawn(|| Options::resolve(&Config::new()))
-            .unwrap()
-            .join()
-            .unwrap();
+        let options = thread.spawn(|| Options::resolve(&Config::new())).unwrap().join().unwrap();
         return assert_eq!(options.limit, Some(3 << 29));
     }
     let output = Command::new(std::env::current_exe().unwrap())
@@ -321,14 +257,9 @@ fn a_real_process_reads_its_environment_on_a_small_stack() {
         .unwrap();
     assert!(output.status.success(), "{output:?}");
     let stderr = String::from_utf8(output.stderr).unwrap();
-    let [helper, stats] = stderr.lines().collect::<Vec<_>>()[..] else {
-        panic!("{stderr}")
-    };
+    let [helper, stats] = stderr.lines().collect::<Vec<_>>()[..] else { panic!("{stderr}") };
     assert!(helper.contains("CPU 8191 does not exist"), "{helper}");
-    assert_eq!(
-        stats,
-        r#"numaheap: ignoring NUMAHEAP_STATS="a\nb": accepted: on or off"#
-    );
+    assert_eq!(stats, r#"numaheap: ignoring NUMAHEAP_STATS="a\nb": accepted: on or off"#);
 }
 
 #[test]
@@ -344,8 +275,5 @@ fn the_manual_has_this_table() {
         );
     }
     let manual = include_str!("../../docs/options.md");
-    assert!(
-        manual.contains(&format!("\n\n{table}\n")),
-        "docs/options.md should have:\n{table}"
-    );
+    assert!(manual.contains(&format!("\n\n{table}\n")), "docs/options.md should have:\n{table}");
 }

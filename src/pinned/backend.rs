@@ -94,10 +94,6 @@ pub struct StreamId {
 impl StreamId {
     /// Puts an identity together.
     pub const fn new(device: u32, context: u64, stream: u64) -> Self {
-        Self {
-            device,
-            context,
-            stream,
-        }
+        Self { device, context, stream }
     }
 }

@@ -25,18 +25,12 @@ pub struct PinnedBuf {
 }
 
 impl PinnedBuf {
-    pub(super) const EMPTY: Self = Self {
-        block: None,
-        len: 0,
-    };
+    pub(super) const EMPTY: Self = Self { block: None, len: 0 };
 
     #[inline]
     pub(super) fn new(block: Block, len: usize) -> Self {
         debug_assert!(len <= block.size);
-        Self {
-            block: Some(block),
-            len,
-        }
+        Self { block: Some(block), len }
     }
 
     /// The greatest length that this buffer can be given.
@@ -51,10 +45,7 @@ impl PinnedBuf {
     pub fn set_len(&mut self, len: usize) -> Result<(), Error> {
         if len > self.capacity() {
             let (len, capacity) = (Bytes(len), Bytes(self.capacity()));
-            bail!(
-                InvalidInput,
-                "{len} do not fit in a buffer of {capacity}; take a larger one"
-            );
+            bail!(InvalidInput, "{len} do not fit in a buffer of {capacity}; take a larger one");
         }
         self.len = len;
         Ok(())

@@ -62,14 +62,9 @@ impl PoolBuilder {
         host::prepare()?;
         self.node.map_or(Ok(()), host::check_node)?;
         let default = || host::memory_limit() / 2;
-        let max = self
-            .max
-            .unwrap_or_else(|| default().max(self.initial).max(self.target));
+        let max = self.max.unwrap_or_else(|| default().max(self.initial).max(self.target));
         if max == 0 {
-            bail!(
-                InvalidInput,
-                "a pinned pool's `max_size` must be more than zero"
-            );
+            bail!(InvalidInput, "a pinned pool's `max_size` must be more than zero");
         }
         for (name, size, bound_name, bound) in [
             ("`initial_size`", self.initial, "`max_size`", max),
@@ -78,32 +73,15 @@ impl PoolBuilder {
         ] {
             if size > bound {
                 let (size, bound) = (Bytes(size), Bytes(bound));
-                bail!(
-                    InvalidInput,
-                    "{name} of {size} is more than {bound_name} of {bound}"
-                );
+                bail!(InvalidInput, "{name} of {size} is more than {bound_name} of {bound}");
             }
         }
         // No slice is longer than `isize::MAX`, which also keeps later sums from overflowing.
-        let pages = |bytes: usize| {
-            bytes
-                .min(isize::MAX as usize)
-                .next_multiple_of(host::page_size())
-        };
+        let pages =
+            |bytes: usize| bytes.min(isize::MAX as usize).next_multiple_of(host::page_size());
         let [initial, max, low, target] = [self.initial, max, self.low, self.target].map(pages);
-        let pinner = Pinner {
-            backend: self.backend,
-            node: self.node,
-        };
-        Ok(PinnedPool::new(Central::new(
-            Limits {
-                initial,
-                max,
-                low,
-                target,
-            },
-            pinner,
-        )))
+        let pinner = Pinner { backend: self.backend, node: self.node };
+        Ok(PinnedPool::new(Central::new(Limits { initial, max, low, target }, pinner)))
     }
 }
 

@@ -55,11 +55,7 @@ impl Cache {
             let known = caches.iter().find(|cache| cache.pool == pool.id).cloned();
             let cache = known.or_else(|| {
                 let shelf = Shelf::new(|class| depth(size::of_class(class)));
-                let cache = Arc::new(Self {
-                    shelf,
-                    hits: AtomicU64::new(0),
-                    pool: pool.id,
-                });
+                let cache = Arc::new(Self { shelf, hits: AtomicU64::new(0), pool: pool.id });
                 pool.enrol(&cache).then(|| caches.push(cache.clone()))?;
                 Some(cache)
             })?;
@@ -78,9 +74,7 @@ impl Cache {
 
     /// The bytes on the shelf.
     pub fn bytes(&self) -> usize {
-        (0..CLASSES)
-            .map(|class| self.shelf.count(class) * size::of_class(class))
-            .sum()
+        (0..CLASSES).map(|class| self.shelf.count(class) * size::of_class(class)).sum()
     }
 }
 

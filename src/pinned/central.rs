@@ -130,10 +130,7 @@ impl Central {
 
     pub fn check_process(&self) -> Result<(), Error> {
         if self.is_inherited() {
-            bail!(
-                Forked,
-                "this pinned pool belongs to the parent process; build one after fork"
-            );
+            bail!(Forked, "this pinned pool belongs to the parent process; build one after fork");
         }
         Ok(())
     }
@@ -159,11 +156,7 @@ impl Central {
         if let Some(block) = class.and_then(|class| cache.as_ref()?.pop(class)) {
             return Ok(block);
         }
-        let grace = if patience.is_zero() {
-            GRACE
-        } else {
-            Duration::ZERO
-        };
+        let grace = if patience.is_zero() { GRACE } else { Duration::ZERO };
         let mut began = None;
         let mut pause = PAUSES[0];
         loop {
@@ -205,11 +198,7 @@ impl Central {
             if !mem::replace(&mut reclaimed, true) {
                 let is_last_chance = self.room(&state) < size;
                 drop(state);
-                self.reclaim_within(if is_last_chance {
-                    grace
-                } else {
-                    Duration::ZERO
-                });
+                self.reclaim_within(if is_last_chance { grace } else { Duration::ZERO });
                 state = lock(&self.state);
                 continue;
             }
@@ -236,12 +225,7 @@ impl Central {
 
     fn carve(self: &Arc<Self>, state: &mut State, size: usize) -> Option<Block> {
         let (start, region) = state.space.take(size)?;
-        Some(Box::new(Header {
-            start,
-            size,
-            node: region.node,
-            pool: self.clone(),
-        }))
+        Some(Box::new(Header { start, size, node: region.node, pool: self.clone() }))
     }
 
     /// Fills half of a stack that has run dry, so that the lock is taken once for many blocks.
@@ -315,11 +299,7 @@ impl Central {
 
     /// Drops the back end now, on a thread that may wait. Nothing else refers to the pool.
     pub fn finish(&mut self) {
-        if self
-            .state
-            .get_mut()
-            .is_ok_and(|state| state.space.total() == 0)
-        {
+        if self.state.get_mut().is_ok_and(|state| state.space.total() == 0) {
             self.pinner.backend = None;
         }
     }
@@ -327,11 +307,7 @@ impl Central {
     pub fn stats(&self) -> PoolStats {
         let (pending, streams) = (self.routes.pending(), self.routes.len());
         let traffic = self.ledger.read();
-        PoolStats {
-            streams,
-            traffic,
-            ..Self::count(&lock(&self.state), pending)
-        }
+        PoolStats { streams, traffic, ..Self::count(&lock(&self.state), pending) }
     }
 
     fn count(state: &State, pending: usize) -> PoolStats {
@@ -370,10 +346,7 @@ impl Drop for Central {
             return;
         };
         let space = mem::replace(&mut state.space, Space::new(self.page));
-        let pinner = Pinner {
-            backend: self.pinner.backend.take(),
-            node: None,
-        };
+        let pinner = Pinner { backend: self.pinner.backend.take(), node: None };
         if pinner.is_mlock() {
             return budget::dismantle(space, &pinner);
         }
@@ -388,8 +361,5 @@ impl Drop for Central {
 
 /// Runs `work` on a new thread, and tells whether one could be started.
 fn in_background(work: impl FnOnce() + Send + 'static) -> bool {
-    thread::Builder::new()
-        .name(THREAD_NAME.into())
-        .spawn(work)
-        .is_ok()
+    thread::Builder::new().name(THREAD_NAME.into()).spawn(work).is_ok()
 }

@@ -33,10 +33,7 @@ impl<'a> Crew<'a> {
         }
         thread::scope(|scope| {
             let workers = (0..threads).map_while(|_| Self::hire(scope)).collect();
-            work(Self {
-                workers,
-                ..Self::default()
-            })
+            work(Self { workers, ..Self::default() })
         })
     }
 
@@ -54,10 +51,7 @@ impl<'a> Crew<'a> {
             }
         };
         let builder = thread::Builder::new().name("numaheap-copy".into());
-        builder
-            .spawn_scoped(scope, work)
-            .ok()
-            .map(|_| (post, reports))
+        builder.spawn_scoped(scope, work).ok().map(|_| (post, reports))
     }
 
     /// How many copies can run at once.
@@ -67,9 +61,7 @@ impl<'a> Crew<'a> {
 
     pub fn start(&mut self, from: &'a [u8], to: &'a mut [u8]) {
         match self.workers.get(self.started % self.width()) {
-            Some((post, _)) => post
-                .send((from, to))
-                .expect("a worker outlives its channel"),
+            Some((post, _)) => post.send((from, to)).expect("a worker outlives its channel"),
             None => to.copy_from_slice(from),
         }
         self.started += 1;

@@ -55,9 +55,7 @@ impl Cuda {
         driver::start()?;
         let mut count = 0;
         // SAFETY: the driver writes one integer.
-        check("cuDeviceGetCount", unsafe {
-            sys::cuDeviceGetCount(&mut count)
-        })?;
+        check("cuDeviceGetCount", unsafe { sys::cuDeviceGetCount(&mut count) })?;
         if device >= count as usize {
             bail!(
                 NoDevice,
@@ -83,10 +81,7 @@ impl Cuda {
         })?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
         let node = host::node_of_pci_device(&name.to_string_lossy());
-        Ok(Self {
-            context: context.clone(),
-            node,
-        })
+        Ok(Self { context: context.clone(), node })
     }
 
     /// The context, for making streams and device memory.
@@ -118,9 +113,7 @@ unsafe impl Backend for Cuda {
     unsafe fn unpin(&self, region: NonNull<[u8]>) -> Result<(), Error> {
         let _inside = Inside::relaxed(&self.context)?;
         // SAFETY: the caller passes the address that was registered, and no copy uses it.
-        check("cuMemHostUnregister", unsafe {
-            sys::cuMemHostUnregister(region.as_ptr().cast())
-        })
+        check("cuMemHostUnregister", unsafe { sys::cuMemHostUnregister(region.as_ptr().cast()) })
     }
 
     fn node(&self) -> Option<u32> {
@@ -180,19 +173,13 @@ fn stream_for<'a, T>(
 ) -> Result<&'a CudaStream, Error> {
     match &stream.cudarc {
         Some(stream) if stream.context() == slice.stream().context() => Ok(stream),
-        _ => bail!(
-            InvalidInput,
-            "a slice needs a CUDA stream of the context that allocated it"
-        ),
+        _ => bail!(InvalidInput, "a slice needs a CUDA stream of the context that allocated it"),
     }
 }
 
 /// Fails if cudarc could not make the stream wait for a slice's earlier users.
 fn check_ordered(stream: &CudaStream) -> Result<(), Error> {
-    stream
-        .context()
-        .check_err()
-        .map_err(|it| driver::failure("an earlier call of cudarc's", it.0))
+    stream.context().check_err().map_err(|it| driver::failure("an earlier call of cudarc's", it.0))
 }
 
 // cudarc's `DevicePtr` is a safe trait that anyone may implement, so only its own types are trusted.

@@ -51,14 +51,8 @@ impl<T: Pod> DeviceRange<T> {
     /// Every stream that this is used with can read and write that memory, and may do so until the
     /// copy has completed, which can be after the call that queued it has returned.
     pub unsafe fn new(address: u64, len: usize) -> Self {
-        let span = Span {
-            address,
-            len: len.saturating_mul(size_of::<T>()),
-        };
-        Self {
-            span,
-            values: PhantomData,
-        }
+        let span = Span { address, len: len.saturating_mul(size_of::<T>()) };
+        Self { span, values: PhantomData }
     }
 }
 

@@ -5,10 +5,7 @@ use super::error::bail;
 use std::ops::Range;
 
 pub fn prepare() -> Result<(), Error> {
-    bail!(
-        Unsupported,
-        "the pinned pool needs Linux; use ordinary memory on this system"
-    )
+    bail!(Unsupported, "the pinned pool needs Linux; use ordinary memory on this system")
 }
 
 pub fn check_node(_: u32) -> Result<(), Error> {

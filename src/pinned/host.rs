@@ -60,10 +60,7 @@ pub fn check_node(node: u32) -> Result<(), Error> {
     let usable = usable_nodes();
     if !usable.contains(node) {
         let usable: Vec<_> = usable.iter().collect();
-        bail!(
-            InvalidInput,
-            "this process has no memory on node {node}; choose one of {usable:?}"
-        );
+        bail!(InvalidInput, "this process has no memory on node {node}; choose one of {usable:?}");
     }
     Ok(())
 }
@@ -73,20 +70,14 @@ pub fn node_near(device: Option<u32>) -> Option<u32> {
     if numa::inherited_policy().is_ok_and(|policy| policy != Policy::Default) {
         return None;
     }
-    let near = device
-        .map(Node)
-        .or_else(|| Some(numa::current_cpu_and_node().ok()?.1))?;
-    Topology::SYSTEM
-        .nearest(near, &usable_nodes())
-        .map(|node| node.0)
+    let near = device.map(Node).or_else(|| Some(numa::current_cpu_and_node().ok()?.1))?;
+    Topology::SYSTEM.nearest(near, &usable_nodes()).map(|node| node.0)
 }
 
 /// The node that a PCI device hangs from.
 #[cfg(feature = "cuda")]
 pub fn node_of_pci_device(bus_id: &str) -> Option<u32> {
-    Topology::SYSTEM
-        .node_of_pci_device(bus_id)
-        .map(|node| node.0)
+    Topology::SYSTEM.node_of_pci_device(bus_id).map(|node| node.0)
 }
 
 /// The memory of a region.
@@ -104,29 +95,17 @@ impl Mapping {
         let available = tightest(|bound| bound.available);
         if len > available - available / KEPT_BACK {
             let (len, available) = (Bytes(len), Bytes(available));
-            bail!(
-                OutOfMemory,
-                "cannot pin {len} with {available} of memory left; ask for less"
-            );
+            bail!(OutOfMemory, "cannot pin {len} with {available} of memory left; ask for less");
         }
-        let huge = Topology::SYSTEM
-            .huge_page_size()
-            .filter(|&huge| huge <= len);
+        let huge = Topology::SYSTEM.huge_page_size().filter(|&huge| huge <= len);
         let align = huge.unwrap_or_else(page_size);
         let map = match MmapMut::map_anon(len.saturating_add(align - page_size())) {
             Ok(map) => MmapRaw::from(map),
             Err(error) => {
-                bail!(
-                    OutOfMemory,
-                    "cannot map {}: {error}; see `ulimit -v`",
-                    Bytes(len)
-                )
+                bail!(OutOfMemory, "cannot map {}: {error}; see `ulimit -v`", Bytes(len))
             }
         };
-        let extent = Extent::new(
-            map.as_mut_ptr().expose_provenance().next_multiple_of(align),
-            len,
-        );
+        let extent = Extent::new(map.as_mut_ptr().expose_provenance().next_multiple_of(align), len);
         // A refusal of either hint costs speed only.
         if let Some(node) = node {
             let mut nodes = NodeSet::EMPTY;
@@ -137,11 +116,7 @@ impl Mapping {
         // SAFETY: the extent lies in `map`, which is dropped after this.
         let hidden = unsafe { Hidden::new(extent) };
         let hidden = hidden.map_err(|errno| refused("keep a region from children", errno))?;
-        Ok(Self {
-            extent,
-            _hidden: hidden,
-            _map: map,
-        })
+        Ok(Self { extent, _hidden: hidden, _map: map })
     }
 
     pub fn range(&self) -> Range<usize> {
@@ -150,7 +125,7 @@ impl Mapping {
 
     /// The node of the first page, once that is resident. A kernel without NUMA has only node 0.
     pub fn node(&self) -> Option<u32> {
-        numa::node_of_page(self.extent.start).map(|node| node.0)
+        numa::node_of_page(self.extent.start).ok()?.map(|node| node.0)
     }
 
     /// Faults every page in, on up to `threads` threads.
@@ -164,10 +139,7 @@ impl Mapping {
         };
         thread::scope(|scope| {
             for offset in (share..len).step_by(share) {
-                if thread::Builder::new()
-                    .spawn_scoped(scope, move || touch(offset))
-                    .is_err()
-                {
+                if thread::Builder::new().spawn_scoped(scope, move || touch(offset)).is_err() {
                     touch(offset);
                 }
             }

@@ -19,18 +19,13 @@ struct Node<T> {
 
 impl<T: Send> Inbox<T> {
     pub fn new() -> Self {
-        Self {
-            head: AtomicPtr::new(ptr::null_mut()),
-        }
+        Self { head: AtomicPtr::new(ptr::null_mut()) }
     }
 
     pub fn push(&self, item: T) {
         let mut next = self.head.load(Relaxed);
         let node = Box::into_raw(Box::new(Node { item, next }));
-        while let Err(head) = self
-            .head
-            .compare_exchange_weak(next, node, Release, Relaxed)
-        {
+        while let Err(head) = self.head.compare_exchange_weak(next, node, Release, Relaxed) {
             next = head;
             // SAFETY: the node is ours until the exchange succeeds.
             unsafe { (*node).next = next };

@@ -84,10 +84,7 @@ impl<T: Item> Lane<T> {
     /// Records an event on this lane's stream.
     pub fn mark(&self, stream: &dyn Stream) -> Result<Marker, Error> {
         let event = stream.record()?.into();
-        Ok(Marker {
-            place: self.markers.fetch_add(1, Relaxed),
-            event,
-        })
+        Ok(Marker { place: self.markers.fetch_add(1, Relaxed), event })
     }
 
     /// Puts all that is in the inbox behind one new event on this lane's stream.
@@ -114,9 +111,7 @@ impl<T: Item> Lane<T> {
     pub fn poll(&self, can_reseal: bool, mut reuse: impl FnMut(Vec<T>)) -> Awaiting {
         let mut failed = 0;
         loop {
-            let next = lock(&self.queue)
-                .get(failed)
-                .map(|(marker, _)| marker.clone());
+            let next = lock(&self.queue).get(failed).map(|(marker, _)| marker.clone());
             let Some(marker) = next else {
                 return Awaiting::Nothing;
             };

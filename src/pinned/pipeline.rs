@@ -57,9 +57,7 @@ impl<'a> Pipeline<'a> {
         Span { address, len }: Span,
         threads: usize,
     ) -> Self {
-        let mut chunk = len
-            .div_ceil(2 * MOST_THREADS)
-            .next_multiple_of(SMALLEST_CHUNK);
+        let mut chunk = len.div_ceil(2 * MOST_THREADS).next_multiple_of(SMALLEST_CHUNK);
         chunk = chunk.min(LARGEST_CHUNK);
         let (slots, threads) = if bounce.len() >= len {
             (len.div_ceil(chunk), threads)
@@ -70,15 +68,7 @@ impl<'a> Pipeline<'a> {
             (bounce.len() / chunk, threads)
         };
         let threads = threads.min(slots);
-        Self {
-            stream,
-            bounce: bounce.cast(),
-            address,
-            len,
-            chunk,
-            slots,
-            threads,
-        }
+        Self { stream, bounce: bounce.cast(), address, len, chunk, slots, threads }
     }
 
     /// Returns when all of `source` has been read. The last transfers may still be running.
@@ -93,10 +83,7 @@ impl<'a> Pipeline<'a> {
                 let idle = if index == 0 { crew.width() } else { 1 };
                 for (ahead, part) in parts.by_ref().take(idle) {
                     if ahead >= self.slots {
-                        in_flight
-                            .pop_front()
-                            .expect("the slot's last chunk was sent")
-                            .wait()?;
+                        in_flight.pop_front().expect("the slot's last chunk was sent").wait()?;
                     }
                     // SAFETY: the slot is unused so far, or the device has just done with it.
                     crew.start(part, unsafe { self.slot(ahead).as_mut() });
@@ -131,10 +118,7 @@ impl<'a> Pipeline<'a> {
                     in_flight.push_back(self.stream.record()?);
                     requested += 1;
                 }
-                in_flight
-                    .pop_front()
-                    .expect("this chunk was requested")
-                    .wait()?;
+                in_flight.pop_front().expect("this chunk was requested").wait()?;
                 // SAFETY: the device has just done with the slot.
                 crew.start(unsafe { self.slot(index).as_ref() }, part);
             }

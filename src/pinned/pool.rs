@@ -60,8 +60,7 @@ impl PinnedPool {
         if len == 0 {
             return Ok(PinnedBuf::EMPTY);
         }
-        pool.take(len, timeout)
-            .map(|block| PinnedBuf::new(block, len))
+        pool.take(len, timeout).map(|block| PinnedBuf::new(block, len))
     }
 
     /// Joins a device's stream to this pool, for releases and copies.

@@ -34,8 +34,7 @@ impl Pinner {
 
     /// The node for a region that the calling thread needs.
     pub fn choose_node(&self) -> Option<u32> {
-        self.node
-            .or_else(|| host::node_near(self.backend.as_ref().and_then(|it| it.node())))
+        self.node.or_else(|| host::node_near(self.backend.as_ref().and_then(|it| it.node())))
     }
 
     pub fn pin(&self, len: usize, node: Option<u32>) -> Result<Arc<Region>, Error> {

@@ -108,9 +108,8 @@ impl Routes {
             routes.iter().any(|route| route.is_finished())
         });
         if any_finished {
-            let finished: Vec<_> = self
-                .0
-                .edit(|routes| routes.extract_if(.., |it| it.is_finished()).collect());
+            let finished: Vec<_> =
+                self.0.edit(|routes| routes.extract_if(.., |it| it.is_finished()).collect());
             for route in finished {
                 // Old lists keep the route for a while, but must not keep its stream.
                 let stream = lock(&route.sealer).take();
@@ -126,8 +125,7 @@ impl Routes {
 
     /// The bytes that wait behind any stream.
     pub fn pending(&self) -> usize {
-        self.0
-            .read(|routes| routes.iter().map(|route| route.lane.pending()).sum())
+        self.0.read(|routes| routes.iter().map(|route| route.lane.pending()).sum())
     }
 
     /// Whether some memory will come back without the program's doing anything.

@@ -37,14 +37,9 @@ impl<T: Send, const N: usize> Shelf<T, N> {
     pub fn new(depth: impl Fn(usize) -> usize) -> Self {
         let stack = |index| Stack {
             top: AtomicUsize::new(0),
-            slots: (0..depth(index))
-                .map(|_| AtomicPtr::new(ptr::null_mut()))
-                .collect(),
+            slots: (0..depth(index)).map(|_| AtomicPtr::new(ptr::null_mut())).collect(),
         };
-        Self {
-            stacks: std::array::from_fn(stack),
-            closed: AtomicBool::new(false),
-        }
+        Self { stacks: std::array::from_fn(stack), closed: AtomicBool::new(false) }
     }
 
     #[inline]
@@ -57,11 +52,7 @@ impl<T: Send, const N: usize> Shelf<T, N> {
         slot.store(Box::into_raw(item), Release);
         stack.top.store(top + 1, Relaxed);
         light_fence();
-        if self.is_closed() {
-            Pushed::TooLate
-        } else {
-            Pushed::Kept
-        }
+        if self.is_closed() { Pushed::TooLate } else { Pushed::Kept }
     }
 
     #[inline]
@@ -78,9 +69,7 @@ impl<T: Send, const N: usize> Shelf<T, N> {
 
     /// Takes every box, from any thread.
     pub fn raid(&self) -> impl Iterator<Item = Box<T>> {
-        (0..N)
-            .flat_map(|stack| self.full_slots(stack))
-            .filter_map(take)
+        (0..N).flat_map(|stack| self.full_slots(stack)).filter_map(take)
     }
 
     /// How many boxes a stack holds.
@@ -93,9 +82,7 @@ impl<T: Send, const N: usize> Shelf<T, N> {
     where
         T: 'a,
     {
-        shelves
-            .into_iter()
-            .for_each(|shelf| shelf.closed.store(true, Relaxed));
+        shelves.into_iter().for_each(|shelf| shelf.closed.store(true, Relaxed));
         if pushes_may_race {
             heavy_fence();
         }
@@ -107,10 +94,7 @@ impl<T: Send, const N: usize> Shelf<T, N> {
     }
 
     fn full_slots(&self, stack: usize) -> impl Iterator<Item = &AtomicPtr<T>> {
-        self.stacks[stack]
-            .slots
-            .iter()
-            .filter(|slot| !slot.load(Relaxed).is_null())
+        self.stacks[stack].slots.iter().filter(|slot| !slot.load(Relaxed).is_null())
     }
 }
 

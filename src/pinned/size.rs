@@ -87,10 +87,7 @@ mod tests {
             let len = random.usize(1 << 20..1 << 30) >> random.u32(0..4);
             let size = block(len, 4096).unwrap();
             let region = region(size, 4096);
-            assert!(
-                region as f64 <= 1.06 * (region / size * len) as f64,
-                "{len}"
-            );
+            assert!(region as f64 <= 1.06 * (region / size * len) as f64, "{len}");
         }
     }
 }

@@ -135,8 +135,7 @@ impl<R: Clone> Space<R> {
             self.free += run.len();
             self.runs.insert(run.start, run.end);
             self.by_length.insert((run.len(), run.start));
-            self.by_aligned_length
-                .insert((self.aligned_length(&run), run.start));
+            self.by_aligned_length.insert((self.aligned_length(&run), run.start));
         }
     }
 
@@ -144,14 +143,12 @@ impl<R: Clone> Space<R> {
         let run = start..self.runs.remove(&start).expect("a run starts here");
         self.free -= run.len();
         self.by_length.remove(&(run.len(), start));
-        self.by_aligned_length
-            .remove(&(self.aligned_length(&run), start));
+        self.by_aligned_length.remove(&(self.aligned_length(&run), start));
         run
     }
 
     fn aligned_length(&self, run: &Range<usize>) -> usize {
-        run.end
-            .saturating_sub(run.start.next_multiple_of(self.page))
+        run.end.saturating_sub(run.start.next_multiple_of(self.page))
     }
 }
 
@@ -197,21 +194,14 @@ mod tests {
                     let end = start + size;
                     assert_eq!([start / REGION, (end - 1) / REGION], [index; 2]);
                     assert!(size < PAGE || start.is_multiple_of(PAGE));
-                    assert!(
-                        held.iter()
-                            .chain(&gone)
-                            .all(|it| it.end <= start || end <= it.start)
-                    );
+                    assert!(held.iter().chain(&gone).all(|it| it.end <= start || end <= it.start));
                     held.push(start..end);
                 }
             }
             held.into_iter().for_each(|block| space.give(block));
             let left: usize = space.spare(false).iter().map(Range::len).sum();
             assert_eq!([space.free(), space.total()], [left; 2]);
-            assert_eq!(
-                left + gone.iter().map(Range::len).sum::<usize>(),
-                16 * REGION
-            );
+            assert_eq!(left + gone.iter().map(Range::len).sum::<usize>(), 16 * REGION);
         }
     }
 }

@@ -40,8 +40,7 @@ impl PinnedStream {
         target.write_with(self, |span| {
             same_length(size_of_val(source), span)?;
             let bounce = self.bounce(span.len)?;
-            self.stage_up(bytemuck::cast_slice(source), span, bounce)?
-                .release()
+            self.stage_up(bytemuck::cast_slice(source), span, bounce)?.release()
         })
     }
 
@@ -55,8 +54,7 @@ impl PinnedStream {
         self.check()?;
         target.write_with(self, |span| {
             same_length(size_of_val(source), span)?;
-            self.stage_up(bytemuck::cast_slice(source), span, bounce)?
-                .into_transfer()
+            self.stage_up(bytemuck::cast_slice(source), span, bounce)?.into_transfer()
         })
     }
 
@@ -95,8 +93,7 @@ impl PinnedStream {
         source.read_with(self, |span| {
             same_length(size_of_val(target), span)?;
             let bounce = self.bounce(span.len)?;
-            self.stage_down(span, bytemuck::cast_slice_mut(target), bounce)
-                .map(drop)
+            self.stage_down(span, bytemuck::cast_slice_mut(target), bounce).map(drop)
         })
     }
 
@@ -138,8 +135,7 @@ impl PinnedStream {
     /// Waits for the one value of `source`.
     pub fn read<T: Pod>(&self, source: &impl DeviceSource<T>) -> Result<T, Error> {
         let mut value = T::zeroed();
-        self.download(source, slice::from_mut(&mut value))
-            .map(|()| value)
+        self.download(source, slice::from_mut(&mut value)).map(|()| value)
     }
 }
 
@@ -158,10 +154,7 @@ impl PinnedStream {
         loop {
             // Asked first, so that what comes back in between is found.
             let worth_waiting = pause.is_zero() || self.seat.pool.routes.are_busy();
-            match self
-                .pool
-                .alloc_timeout(len, if worth_waiting { pause } else { Duration::ZERO })
-            {
+            match self.pool.alloc_timeout(len, if worth_waiting { pause } else { Duration::ZERO }) {
                 Err(error) if error.kind() != ErrorKind::Exhausted => return Err(error),
                 Err(_)
                     if worth_waiting
@@ -203,33 +196,22 @@ impl PinnedStream {
         if span.len == 0 {
             return Ok(None);
         } else if bounce.bytes().is_empty() {
-            bail!(
-                InvalidInput,
-                "the bounce buffer is empty; give it a length with `set_len`"
-            );
+            bail!(InvalidInput, "the bounce buffer is empty; give it a length with `set_len`");
         }
         let threads = pipeline::threads_for(span.len, || self.threads());
         // SAFETY: the loan holds the buffer until a later event, and the span is valid.
-        Ok(Some(unsafe {
-            Pipeline::new(&*self.device, bounce.bytes(), span, threads)
-        }))
+        Ok(Some(unsafe { Pipeline::new(&*self.device, bounce.bytes(), span, threads) }))
     }
 }
 
 fn is_shortage(error: &Error) -> bool {
-    matches!(
-        error.kind(),
-        ErrorKind::Exhausted | ErrorKind::LockLimit | ErrorKind::OutOfMemory
-    )
+    matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::LockLimit | ErrorKind::OutOfMemory)
 }
 
 fn same_length(host: usize, device: Span) -> Result<(), Error> {
     if host != device.len {
         let (host, device) = (Bytes(host), Bytes(device.len));
-        bail!(
-            InvalidInput,
-            "a copy has {host} on the host and {device} on the device; slice one"
-        );
+        bail!(InvalidInput, "a copy has {host} on the host and {device} on the device; slice one");
     }
     Ok(())
 }

@@ -68,12 +68,7 @@ struct Account {
 
 impl Ledger {
     pub fn add(&self, node_and_device: (u32, u32), direction: Direction, bytes: usize) {
-        let open = || {
-            Box::new(Account {
-                node_and_device,
-                ..Account::default()
-            })
-        };
+        let open = || Box::new(Account { node_and_device, ..Account::default() });
         let account = self.0.get_or_init(open);
         if account.node_and_device != node_and_device {
             return account.rest.add(node_and_device, direction, bytes);
@@ -88,14 +83,7 @@ impl Ledger {
             let (node, device) = account.node_and_device;
             let [[uploads, downloads], [uploaded_bytes, downloaded_bytes]] =
                 [&account.copies, &account.bytes].map(|it| it.each_ref().map(|n| n.load(Relaxed)));
-            Traffic {
-                node,
-                device,
-                uploads,
-                uploaded_bytes,
-                downloads,
-                downloaded_bytes,
-            }
+            Traffic { node, device, uploads, uploaded_bytes, downloads, downloaded_bytes }
         }));
         all.sort_by_key(|traffic| (traffic.node, traffic.device));
         all

@@ -35,17 +35,12 @@ impl Seat {
     fn new(pool: &Arc<Central>, stream: &Arc<dyn Stream>) -> Result<Arc<Self>, Error> {
         pool.check_process()?;
         pool.routes.sweep(|blocks| pool.give(blocks));
-        Ok(Arc::new(Self {
-            pool: pool.clone(),
-            route: pool.routes.join(stream),
-        }))
+        Ok(Arc::new(Self { pool: pool.clone(), route: pool.routes.join(stream) }))
     }
 
     /// Moves what the device has done with into this thread's cache.
     pub fn recycle(&self) {
-        self.route
-            .lane
-            .poll(false, |blocks| blocks.into_iter().for_each(cache::free));
+        self.route.lane.poll(false, |blocks| blocks.into_iter().for_each(cache::free));
     }
 }
 
@@ -102,9 +97,7 @@ impl PinnedStream {
     /// This stream's seat in the pool of `block`, if that is another pool.
     pub(super) fn foreign_seat(&self, block: &Block) -> Result<Option<Arc<Seat>>, Error> {
         let is_foreign = !Arc::ptr_eq(&block.pool, &self.seat.pool);
-        is_foreign
-            .then(|| Seat::new(&block.pool, &self.device))
-            .transpose()
+        is_foreign.then(|| Seat::new(&block.pool, &self.device)).transpose()
     }
 
     pub(super) fn put_behind(&self, seat: &Seat, block: Block) -> Result<(), Error> {
@@ -137,8 +130,6 @@ impl Drop for PinnedStream {
 
 impl fmt::Debug for PinnedStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PinnedStream")
-            .field("id", &self.id)
-            .finish_non_exhaustive()
+        f.debug_struct("PinnedStream").field("id", &self.id).finish_non_exhaustive()
     }
 }

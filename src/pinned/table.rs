@@ -12,10 +12,7 @@ pub struct Table<T> {
 
 impl<T: Clone + Send + Sync + 'static> Table<T> {
     pub fn new() -> Self {
-        Self {
-            rows: Atomic::new(Vec::new()),
-            writer: Mutex::new(()),
-        }
+        Self { rows: Atomic::new(Vec::new()), writer: Mutex::new(()) }
     }
 
     pub fn read<R>(&self, look: impl FnOnce(&[T]) -> R) -> R {

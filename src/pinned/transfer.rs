@@ -22,14 +22,8 @@ pub(super) struct Loan<'a> {
 
 impl<'a> Loan<'a> {
     pub fn new(stream: &'a PinnedStream, buffer: PinnedBuf) -> Result<Self, Error> {
-        let foreign_seat = buffer
-            .block()
-            .map_or(Ok(None), |block| stream.foreign_seat(block))?;
-        let loan = Self {
-            stream,
-            foreign_seat,
-            buffer,
-        };
+        let foreign_seat = buffer.block().map_or(Ok(None), |block| stream.foreign_seat(block))?;
+        let loan = Self { stream, foreign_seat, buffer };
         loan.seat().route.staging.fetch_add(1, Relaxed);
         Ok(loan)
     }
@@ -54,11 +48,7 @@ impl<'a> Loan<'a> {
 
     pub fn into_transfer(mut self) -> Result<Transfer, Error> {
         let marker = self.seat().route.lane.mark(&*self.stream.device)?;
-        Ok(Transfer {
-            seat: self.seat().clone(),
-            marker,
-            buffer: self.take(),
-        })
+        Ok(Transfer { seat: self.seat().clone(), marker, buffer: self.take() })
     }
 
     pub fn release(mut self) -> Result<(), Error> {
@@ -137,8 +127,6 @@ impl Drop for Transfer {
 
 impl fmt::Debug for Transfer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transfer")
-            .field("buffer", &self.buffer)
-            .finish_non_exhaustive()
+        f.debug_struct("Transfer").field("buffer", &self.buffer).finish_non_exhaustive()
     }
 }

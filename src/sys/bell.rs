@@ -37,11 +37,11 @@ impl Bell {
     /// Sleeps until one of `calls` or the time-out, unless `has_work` says otherwise.
     pub fn sleep(
         &self,
-        calls: &[Call],
+        calls: impl IntoIterator<Item = Call>,
         timeout: Option<Duration>,
         has_work: impl FnOnce() -> bool,
     ) {
-        let armed = calls.iter().fold(0, |armed, &call| armed | call as u32);
+        let armed = calls.into_iter().fold(0, |armed, call| armed | call as u32);
         self.0.swap(armed, Relaxed);
         fence(SeqCst);
         if !has_work() {

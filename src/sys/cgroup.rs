@@ -53,17 +53,14 @@ impl Version {
     /// the anonymous lists, so they rightly stay counted.
     fn usage(self, directory: &str) -> usize {
         let (charged, cache) = match self {
-            Self::V1 => (
-                "memory.usage_in_bytes",
-                ["total_active_file", "total_inactive_file"],
-            ),
+            Self::V1 => ("memory.usage_in_bytes", ["total_active_file", "total_inactive_file"]),
             Self::V2 => ("memory.current", ["active_file", "inactive_file"]),
         };
         let cache = file::sizes(format_args!("{directory}/memory.stat"), cache).unwrap_or_default();
-        cache.into_iter().flatten().fold(
-            bytes(directory, charged).unwrap_or(0),
-            usize::saturating_sub,
-        )
+        cache
+            .into_iter()
+            .flatten()
+            .fold(bytes(directory, charged).unwrap_or(0), usize::saturating_sub)
     }
 }
 
@@ -83,11 +80,7 @@ struct Group {
 impl Group {
     fn of_this_process(root: &str) -> Option<Self> {
         let at_usual_mount = |version: Version, path: &str| {
-            Self::at(
-                version,
-                format_args!("{root}{}", version.usual_mount()),
-                path,
-            )
+            Self::at(version, format_args!("{root}{}", version.usual_mount()), path)
         };
         let Some((version, path)) = &membership(root) else {
             // No /proc. In a container, the top of the mount is the container's own group.
@@ -162,10 +155,8 @@ impl Group {
         {
             return own;
         }
-        let inherited = file::sizes(
-            format_args!("{directory}/memory.stat"),
-            ["hierarchical_memory_limit"],
-        );
+        let inherited =
+            file::sizes(format_args!("{directory}/memory.stat"), ["hierarchical_memory_limit"]);
         inherited.and_then(|[limit]| limit).or(own)
     }
 }
@@ -238,7 +229,6 @@ impl Escaped<'_> {
 
 impl fmt::Display for Escaped<'_> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        self.chars()
-            .try_for_each(|character| out.write_char(character))
+        self.chars().try_for_each(|character| out.write_char(character))
     }
 }

@@ -3,10 +3,7 @@
 use core::time::Duration;
 
 fn read(clock: libc::clockid_t) -> Duration {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the call writes one `timespec`.
     unsafe { libc::clock_gettime(clock, &raw mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
@@ -21,9 +18,4 @@ pub fn millis() -> u64 {
 /// The time since boot.
 pub fn precise() -> Duration {
     read(libc::CLOCK_MONOTONIC)
-}
-
-/// How long this thread has run.
-pub fn thread_time() -> Duration {
-    read(libc::CLOCK_THREAD_CPUTIME_ID)
 }

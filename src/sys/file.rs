@@ -22,10 +22,7 @@ pub struct Text<const N: usize> {
 
 impl<const N: usize> Text<N> {
     pub const fn new() -> Self {
-        Self {
-            bytes: [0; N],
-            len: 0,
-        }
+        Self { bytes: [0; N], len: 0 }
     }
 
     /// The formatted text, unless it is too long.
@@ -128,9 +125,7 @@ fn split_erased(path: fmt::Arguments, separator: u8, visit: &mut dyn FnMut(&str)
     loop {
         let fresh = file.read(buffer.get_mut(kept..)?)?;
         let filled = kept + fresh;
-        let mut pieces = buffer
-            .get(..filled)?
-            .split(|&byte| byte == separator || byte == b'\n');
+        let mut pieces = buffer.get(..filled)?.split(|&byte| byte == separator || byte == b'\n');
         let at_end = fresh == 0;
         kept = if at_end { 0 } else { pieces.next_back()?.len() };
         for piece in pieces {
@@ -170,15 +165,10 @@ pub fn value<T: FromStr>(path: fmt::Arguments) -> Option<T> {
 pub fn sizes<const N: usize>(path: fmt::Arguments, keys: [&str; N]) -> Option<[Option<usize>; N]> {
     let mut sizes = [None; N];
     lines(path, |line| {
-        let (line, unit) = line
-            .strip_suffix(" kB")
-            .map_or((line, 1), |line| (line, 1024));
+        let (line, unit) = line.strip_suffix(" kB").map_or((line, 1), |line| (line, 1024));
         let mut words = line.split_ascii_whitespace();
         let (number, key) = (words.next_back(), words.next_back());
-        if let Some((size, _)) = sizes
-            .iter_mut()
-            .zip(keys)
-            .find(|&(_, wanted)| key == Some(wanted))
+        if let Some((size, _)) = sizes.iter_mut().zip(keys).find(|&(_, wanted)| key == Some(wanted))
         {
             let number = number.and_then(|number| number.parse::<u64>().ok());
             *size = number.map(|number| addressable(number.saturating_mul(unit)));
@@ -201,10 +191,8 @@ mod tests {
         let tree = Tree::new();
         tree.write("file", contents);
         let mut seen = Vec::new();
-        split(format_args!("{}/file", tree.root()), separator, |piece| {
-            seen.push(piece.to_owned())
-        })
-        .unwrap();
+        split(format_args!("{}/file", tree.root()), separator, |piece| seen.push(piece.to_owned()))
+            .unwrap();
         seen
     }
 
@@ -262,14 +250,9 @@ mod tests {
     #[test]
     fn tables_are_read_in_bytes() {
         let tree = Tree::new();
-        tree.write(
-            "table",
-            "Node 3 MemFree:   8 kB\ninactive_file 5\nactive_file 6\n",
-        );
-        let found = sizes(
-            format_args!("{}/table", tree.root()),
-            ["active_file", "MemFree:", "file"],
-        );
+        tree.write("table", "Node 3 MemFree:   8 kB\ninactive_file 5\nactive_file 6\n");
+        let found =
+            sizes(format_args!("{}/table", tree.root()), ["active_file", "MemFree:", "file"]);
         assert_eq!(found, Some([Some(6), Some(8192), None]));
     }
 }

@@ -30,22 +30,14 @@ fn each_under(root: &str, visit: &mut dyn FnMut(Headroom)) {
     // Version 1 writes "no limit" as a number near 2^63, which is above either of these.
     let ceiling = ram.map_or(usize::MAX / 4, |ram| ram.limit);
     cgroup::each_limit(root, ceiling, &mut |limit, used| {
-        visit(Headroom {
-            limit,
-            available: limit.saturating_sub(used),
-        });
+        visit(Headroom { limit, available: limit.saturating_sub(used) });
     });
 }
 
 fn ram_from_proc(root: &str) -> Option<Headroom> {
-    let [total, available] = file::sizes(
-        format_args!("{root}/proc/meminfo"),
-        ["MemTotal:", "MemAvailable:"],
-    )?;
-    Some(Headroom {
-        limit: total?,
-        available: available?.min(total?),
-    })
+    let [total, available] =
+        file::sizes(format_args!("{root}/proc/meminfo"), ["MemTotal:", "MemAvailable:"])?;
+    Some(Headroom { limit: total?, available: available?.min(total?) })
 }
 
 /// Errs low, since `sysinfo` does not report the page cache.
@@ -54,10 +46,7 @@ fn ram_from_sysinfo() -> Option<Headroom> {
     let mut info: libc::sysinfo = unsafe { core::mem::zeroed() };
     // SAFETY: the pointer is to a live structure of the type that the call fills.
     uninterrupted(|| unsafe { libc::sysinfo(&mut info) }.into())?;
-    #[allow(
-        clippy::useless_conversion,
-        reason = "the counts have 32 bits on some targets"
-    )]
+    #[allow(clippy::useless_conversion, reason = "the counts have 32 bits on some targets")]
     let bytes = |count| addressable(u64::from(count).saturating_mul(info.mem_unit.into()));
     let limit = bytes(info.totalram);
     Some(Headroom {

@@ -132,18 +132,8 @@ mod tests {
 
     #[test]
     fn lists_read_however_they_are_spaced() {
-        for list in [
-            "0-3,8\n",
-            " 0 - 3 , 8 ",
-            "0-3 8",
-            "8,0,1 2-3,",
-            "0-2,1-3,8-8",
-        ] {
-            assert_eq!(
-                NodeSet::parse(list).unwrap().to_string(),
-                "0-3,8",
-                "{list:?}"
-            );
+        for list in ["0-3,8\n", " 0 - 3 , 8 ", "0-3 8", "8,0,1 2-3,", "0-2,1-3,8-8"] {
+            assert_eq!(NodeSet::parse(list).unwrap().to_string(), "0-3,8", "{list:?}");
         }
         assert_eq!(NodeSet::parse("\n"), Some(NodeSet::EMPTY));
     }
@@ -175,10 +165,7 @@ mod tests {
         assert_eq!(set.words(), &[2, 1 | 1 << 63]);
         set.words_mut()[0] = 8;
         assert_eq!(set.to_string(), "3,64,127");
-        assert_eq!(
-            set.intersection(&IdSet::parse("4-64").unwrap()).to_string(),
-            "64"
-        );
+        assert_eq!(set.intersection(&IdSet::parse("4-64").unwrap()).to_string(), "64");
     }
 
     #[test]

@@ -26,32 +26,20 @@ unsafe impl<T: Send> Sync for Lock<T> {}
 impl Lock<()> {
     /// A lock that guards a task rather than a value, in the given state word.
     pub const fn with_state(state: AtomicU32) -> Self {
-        Self {
-            state,
-            value: UnsafeCell::new(()),
-        }
+        Self { state, value: UnsafeCell::new(()) }
     }
 }
 
 impl<T> Lock<T> {
     #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
-        self.try_lock().unwrap_or_else(|| Guard {
-            lock: self,
-            unlocks: self.contend(),
-        })
+        self.try_lock().unwrap_or_else(|| Guard { lock: self, unlocks: self.contend() })
     }
 
     #[inline]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        let taken = self
-            .state
-            .compare_exchange(OPEN, HELD, Acquire, Relaxed)
-            .is_ok();
-        taken.then(|| Guard {
-            lock: self,
-            unlocks: true,
-        })
+        let taken = self.state.compare_exchange(OPEN, HELD, Acquire, Relaxed).is_ok();
+        taken.then(|| Guard { lock: self, unlocks: true })
     }
 
     /// Waits for the lock. Returns false if this thread holds it already, for a `fork`.
@@ -63,10 +51,7 @@ impl<T> Lock<T> {
         for _ in 0..SPINS {
             core::hint::spin_loop();
             if self.state.load(Relaxed) == OPEN
-                && self
-                    .state
-                    .compare_exchange(OPEN, HELD, Acquire, Relaxed)
-                    .is_ok()
+                && self.state.compare_exchange(OPEN, HELD, Acquire, Relaxed).is_ok()
             {
                 return true;
             }

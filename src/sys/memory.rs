@@ -27,6 +27,11 @@ impl Extent {
         self.start + self.len
     }
 
+    /// The smallest range around this one that starts and ends on multiples of `unit`.
+    pub fn grown_to(self, unit: usize) -> Self {
+        Self::between(self.start / unit * unit, self.end().next_multiple_of(unit))
+    }
+
     /// The largest part that starts and ends on multiples of `unit`.
     pub fn shrunk_to(self, unit: usize) -> Self {
         let start = self.start.next_multiple_of(unit);
@@ -60,12 +65,7 @@ pub fn huge_pages_disabled() -> bool {
 pub fn address_space_limit() -> Option<usize> {
     let limit = |resource| {
         let mut limits = [u64::MAX; 2];
-        let arguments = [
-            0,
-            resource as usize,
-            0,
-            limits.as_mut_ptr().expose_provenance(),
-        ];
+        let arguments = [0, resource as usize, 0, limits.as_mut_ptr().expose_provenance()];
         // SAFETY: the call writes two 64-bit limits, for which `limits` has room.
         let _ = unsafe { call(libc::SYS_prlimit64, arguments) };
         limits[0]
@@ -91,12 +91,7 @@ fn mmap(hint: usize, len: usize, access: c_int, flags: c_int) -> Result<usize, E
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | flags;
     debug_assert_eq!(flags & libc::MAP_FIXED, 0);
     // SAFETY: without `MAP_FIXED`, a new mapping replaces nothing.
-    unsafe {
-        call(
-            libc::SYS_mmap,
-            [hint, len, access as usize, flags as usize, usize::MAX, 0],
-        )
-    }
+    unsafe { call(libc::SYS_mmap, [hint, len, access as usize, flags as usize, usize::MAX, 0]) }
 }
 
 /// Maps zeroed memory wherever there is room.
@@ -113,12 +108,7 @@ pub fn map_at(extent: Extent, source: Source) -> Result<(), Errno> {
             libc::MAP_HUGETLB | (size.ilog2() as c_int) << libc::MAP_HUGE_SHIFT
         }
     };
-    let start = mmap(
-        extent.start,
-        extent.len,
-        READ_WRITE,
-        flags | libc::MAP_FIXED_NOREPLACE,
-    )?;
+    let start = mmap(extent.start, extent.len, READ_WRITE, flags | libc::MAP_FIXED_NOREPLACE)?;
     if start == extent.start {
         return Ok(());
     }
@@ -134,10 +124,8 @@ pub fn map_at(extent: Extent, source: Source) -> Result<(), Errno> {
 pub fn map_aligned(len: usize, offset: usize, align: usize) -> Result<Extent, Errno> {
     let room = map(len.checked_add(align).ok_or(Errno(libc::ENOMEM))?)?;
     let kept = Extent::new((room.start + offset).next_multiple_of(align) - offset, len);
-    for spare in [
-        Extent::between(room.start, kept.start),
-        Extent::between(kept.end(), room.end()),
-    ] {
+    for spare in [Extent::between(room.start, kept.start), Extent::between(kept.end(), room.end())]
+    {
         if spare.len > 0 {
             // SAFETY: the mapping is new and ours. If this fails, only untouched addresses stay.
             let _ = unsafe { unmap(spare) };
@@ -169,13 +157,8 @@ pub unsafe fn unmap(extent: Extent) -> Result<(), Errno> {
 pub unsafe fn remap(extent: Extent, len: usize, may_move: bool) -> Result<Extent, Errno> {
     let flags = if may_move { libc::MREMAP_MAYMOVE } else { 0 };
     // SAFETY: as the caller promises; without `MREMAP_FIXED` nothing else is replaced.
-    unsafe {
-        call(
-            libc::SYS_mremap,
-            [extent.start, extent.len, len, flags as usize],
-        )
-    }
-    .map(|start| Extent::new(start, len))
+    unsafe { call(libc::SYS_mremap, [extent.start, extent.len, len, flags as usize]) }
+        .map(|start| Extent::new(start, len))
 }
 
 /// Advice that changes how memory is backed, never what it holds.
@@ -186,8 +169,6 @@ pub enum Advice {
     SmallPages = libc::MADV_NOHUGEPAGE,
     /// Splits a huge page that the range covers in part, so that the part can really be freed.
     Split = libc::MADV_COLD,
-    /// Replaces small pages with a huge one at once. Needs Linux 6.1.
-    Collapse = 25,
     /// Faults pages in, and reports a shortage instead of raising `SIGBUS`. Needs Linux 5.14.
     Populate = libc::MADV_POPULATE_WRITE,
 }
@@ -195,21 +176,16 @@ pub enum Advice {
 /// Gives the kernel `advice` about `extent`.
 pub fn advise(extent: Extent, advice: Advice) -> Result<(), Errno> {
     // SAFETY: no `Advice` changes the contents or the access rights of memory.
-    unsafe {
-        call(
-            libc::SYS_madvise,
-            [extent.start, extent.len, advice as usize],
-        )
-    }
-    .map(drop)
+    unsafe { call(libc::SYS_madvise, [extent.start, extent.len, advice as usize]) }.map(drop)
 }
 
-/// Faults memory in by writing a zero every `stride` bytes.
+/// Faults memory in by writing a zero to each aligned `stride` that it overlaps.
 ///
 /// # Safety
 /// `extent` is mapped and the caller's alone, and may have those bytes zeroed.
 pub unsafe fn touch(extent: Extent, stride: usize) {
-    for address in (extent.start..extent.end()).step_by(stride) {
+    let first = extent.start / stride * stride;
+    for address in (first..extent.end()).step_by(stride).map(|it| it.max(extent.start)) {
         // SAFETY: as the caller promises.
         unsafe { pointer::<u8>(address).write_volatile(0) };
     }
@@ -233,11 +209,6 @@ pub fn residency(start: usize, report: &mut [u8]) -> Result<(), Errno> {
         return Err(Errno(libc::ENOSYS));
     }
     // SAFETY: the kernel writes one byte for each page, which is the length of `report`.
-    unsafe {
-        call(
-            libc::SYS_mincore,
-            [start, len, report.as_mut_ptr().expose_provenance()],
-        )
-    }
-    .map(drop)
+    unsafe { call(libc::SYS_mincore, [start, len, report.as_mut_ptr().expose_provenance()]) }
+        .map(drop)
 }

@@ -35,13 +35,7 @@ pub enum Policy {
 fn get_mempolicy(flags: usize) -> Result<(usize, NodeSet), Errno> {
     let (mut mode, mut nodes) = (0_i32, NodeSet::EMPTY);
     let mask = nodes.words_mut().as_mut_ptr().expose_provenance();
-    let arguments = [
-        (&raw mut mode).expose_provenance(),
-        mask,
-        MASK_BITS,
-        0,
-        flags,
-    ];
+    let arguments = [(&raw mut mode).expose_provenance(), mask, MASK_BITS, 0, flags];
     // SAFETY: the kernel writes one integer and at most `MASK_BITS - 1` bits.
     unsafe { call(libc::SYS_get_mempolicy, arguments) }?;
     Ok((mode as usize, nodes))
@@ -82,25 +76,14 @@ pub fn place(extent: Extent, policy: &Policy) -> Result<(), Errno> {
     };
     let mask = nodes.words().as_ptr().expose_provenance();
     // SAFETY: the kernel reads the mask only, and a policy never changes what memory holds.
-    unsafe {
-        call(
-            libc::SYS_mbind,
-            [extent.start, extent.len, mode, mask, MASK_BITS, 0],
-        )
-    }
-    .map(drop)
+    unsafe { call(libc::SYS_mbind, [extent.start, extent.len, mode, mask, MASK_BITS, 0]) }.map(drop)
 }
 
 /// Makes `node` the first choice among the several that `extent` was placed on. Needs Linux 5.17.
 pub fn place_first_on(extent: Extent, node: Node) -> Result<(), Errno> {
     // SAFETY: the call takes no pointer, and a policy never changes what memory holds.
-    unsafe {
-        call(
-            SYS_SET_MEMPOLICY_HOME_NODE,
-            [extent.start, extent.len, node.0 as usize],
-        )
-    }
-    .map(drop)
+    unsafe { call(SYS_SET_MEMPOLICY_HOME_NODE, [extent.start, extent.len, node.0 as usize]) }
+        .map(drop)
 }
 
 /// The CPU that this thread runs on. It takes a few nanoseconds and no system call.
@@ -113,28 +96,18 @@ pub fn current_cpu() -> Option<u32> {
 /// The CPU that this thread runs on and its node, from a system call.
 pub fn current_cpu_and_node() -> Result<(u32, Node), Errno> {
     let (mut cpu, mut node) = (0_u32, 0_u32);
-    let arguments = [
-        (&raw mut cpu).expose_provenance(),
-        (&raw mut node).expose_provenance(),
-    ];
+    let arguments = [(&raw mut cpu).expose_provenance(), (&raw mut node).expose_provenance()];
     // SAFETY: the kernel writes one integer through each pointer.
     unsafe { call(libc::SYS_getcpu, arguments) }?;
     Ok((cpu, Node(node)))
 }
 
 /// The node that holds the page at `address`, if it is resident. It does not fault the page in.
-pub fn node_of_page(address: usize) -> Option<Node> {
+pub fn node_of_page(address: usize) -> Result<Option<Node>, Errno> {
     let (page, mut status) = (address & !(page_size() - 1), -1_i32);
     let (pages, statuses) = (&raw const page, &raw mut status);
-    let arguments = [
-        0,
-        1,
-        pages.expose_provenance(),
-        0,
-        statuses.expose_provenance(),
-        0,
-    ];
+    let arguments = [0, 1, pages.expose_provenance(), 0, statuses.expose_provenance(), 0];
     // SAFETY: with no target nodes, the kernel only reads one address and writes one status.
-    unsafe { call(libc::SYS_move_pages, arguments) }.ok()?;
-    u32::try_from(status).ok().map(Node)
+    unsafe { call(libc::SYS_move_pages, arguments) }?;
+    Ok(u32::try_from(status).ok().map(Node))
 }

@@ -48,14 +48,7 @@ pub unsafe fn hide_from_children(extent: Extent) -> Result<(), Errno> {
 pub unsafe fn refill(extent: Extent) -> Result<(), Errno> {
     let access = (libc::PROT_READ | libc::PROT_WRITE) as usize;
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
-    let arguments = [
-        extent.start,
-        extent.len,
-        access,
-        flags as usize,
-        usize::MAX,
-        0,
-    ];
+    let arguments = [extent.start, extent.len, access, flags as usize, usize::MAX, 0];
     // SAFETY: as the caller promises.
     unsafe { call(libc::SYS_mmap, arguments) }.map(drop)
 }

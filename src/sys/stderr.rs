@@ -18,8 +18,29 @@ const LONGEST_ESCAPE: usize = 6;
 /// Control characters are escaped, so users' text can neither add a line nor steer a terminal.
 #[cold]
 pub fn line(args: fmt::Arguments) {
-    let line = compose(args);
-    let mut rest = line.as_str().as_bytes();
+    write(compose(args).as_str());
+}
+
+/// Writes the heap's own text to standard error as it is: in one piece, unless it is very long.
+#[cold]
+pub fn text(args: fmt::Arguments) {
+    struct Unbuffered;
+
+    impl Write for Unbuffered {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            write(text);
+            Ok(())
+        }
+    }
+
+    match Text::<4096>::format(args) {
+        Some(text) => write(text.as_str()),
+        None => _ = Unbuffered.write_fmt(args),
+    }
+}
+
+fn write(text: &str) {
+    let mut rest = text.as_bytes();
     while !rest.is_empty() {
         let stderr = libc::c_long::from(libc::STDERR_FILENO);
         // SAFETY: the kernel only reads the `rest.len()` bytes of a live slice.

@@ -7,7 +7,7 @@ use super::call::call;
 use core::sync::atomic::{AtomicBool, compiler_fence};
 use core::time::Duration;
 
-pub use core::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize, Ordering, fence};
+pub use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize, Ordering, fence};
 
 /// How often a thread retries a lock before it sleeps. Locks are held for under a microsecond,
 /// and sleeping costs several.
@@ -19,16 +19,9 @@ pub fn wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
         tv_sec: timeout.as_secs().min(i32::MAX as u64) as _,
         tv_nsec: timeout.subsec_nanos() as _,
     });
-    let timeout = timeout
-        .as_ref()
-        .map_or(0, |it| core::ptr::from_ref(it).expose_provenance());
+    let timeout = timeout.as_ref().map_or(0, |it| core::ptr::from_ref(it).expose_provenance());
     let operation = (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as usize;
-    let arguments = [
-        word.as_ptr().expose_provenance(),
-        operation,
-        expected as usize,
-        timeout,
-    ];
+    let arguments = [word.as_ptr().expose_provenance(), operation, expected as usize, timeout];
     // SAFETY: the kernel only reads the word and the time-out, which outlive the call.
     let _ = unsafe { call(libc::SYS_futex, arguments) };
 }
@@ -37,12 +30,7 @@ pub fn wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
 pub fn wake(word: &AtomicU32) {
     let operation = (libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG) as usize;
     // SAFETY: the kernel uses the address only as a key.
-    let _ = unsafe {
-        call(
-            libc::SYS_futex,
-            [word.as_ptr().expose_provenance(), operation, 1],
-        )
-    };
+    let _ = unsafe { call(libc::SYS_futex, [word.as_ptr().expose_provenance(), operation, 1]) };
 }
 
 /// The free half of an asymmetric fence. Against a [`heavy_fence`] it acts as a full fence.

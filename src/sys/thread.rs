@@ -11,22 +11,14 @@ use core::ptr;
 /// The CPUs that this thread may run on.
 pub fn affinity() -> Result<CpuSet, Errno> {
     let mut cpus = CpuSet::EMPTY;
-    let arguments = [
-        0,
-        size_of::<CpuSet>(),
-        cpus.words_mut().as_mut_ptr().expose_provenance(),
-    ];
+    let arguments = [0, size_of::<CpuSet>(), cpus.words_mut().as_mut_ptr().expose_provenance()];
     // SAFETY: the kernel writes at most the stated size.
     unsafe { call(libc::SYS_sched_getaffinity, arguments) }.map(|_| cpus)
 }
 
 /// Confines this thread to `cpus`. Only the heap's own threads call it.
 pub fn set_affinity(cpus: &CpuSet) -> Result<(), Errno> {
-    let arguments = [
-        0,
-        size_of::<CpuSet>(),
-        cpus.words().as_ptr().expose_provenance(),
-    ];
+    let arguments = [0, size_of::<CpuSet>(), cpus.words().as_ptr().expose_provenance()];
     // SAFETY: the kernel reads at most the stated size.
     unsafe { call(libc::SYS_sched_setaffinity, arguments) }.map(drop)
 }
@@ -34,28 +26,13 @@ pub fn set_affinity(cpus: &CpuSet) -> Result<(), Errno> {
 /// Names this thread, and keeps it from preempting others when it wakes.
 pub fn become_background(name: &CStr) {
     let priority = 0_i32;
-    let batch = [
-        0,
-        libc::SCHED_BATCH as usize,
-        (&raw const priority).expose_provenance(),
-    ];
+    let batch = [0, libc::SCHED_BATCH as usize, (&raw const priority).expose_provenance()];
     // SAFETY: the kernel only reads the name and the priority.
     unsafe {
-        let _ = call(
-            libc::SYS_prctl,
-            [
-                libc::PR_SET_NAME as usize,
-                name.as_ptr().expose_provenance(),
-            ],
-        );
+        let _ =
+            call(libc::SYS_prctl, [libc::PR_SET_NAME as usize, name.as_ptr().expose_provenance()]);
         let _ = call(libc::SYS_sched_setscheduler, batch);
     }
-}
-
-/// Lets other threads run.
-pub fn yield_now() {
-    // SAFETY: the call touches no memory.
-    let _ = unsafe { call(libc::SYS_sched_yield, []) };
 }
 
 /// Ample for the helper. The default of 8 MiB would count against `ulimit -v` and `mlockall`.
@@ -96,9 +73,7 @@ fn static_tls_size() -> usize {
         core::slice::from_raw_parts(first, libc::getauxval(libc::AT_PHNUM) as usize)
     };
     let tls = headers.iter().find(|header| header.p_type == libc::PT_TLS);
-    tls.map_or(0, |header| {
-        (header.p_memsz as usize).next_multiple_of(64 << 10)
-    })
+    tls.map_or(0, |header| (header.p_memsz as usize).next_multiple_of(64 << 10))
 }
 
 /// Calls a function when a thread that has set it ends.
@@ -137,9 +112,8 @@ pub fn stay_loaded() {
     };
     keeping_errno(|| {
         // SAFETY: `getauxval` has no preconditions.
-        let program = library_of(ptr::without_provenance(
-            unsafe { libc::getauxval(libc::AT_PHDR) } as usize,
-        ));
+        let program =
+            library_of(ptr::without_provenance(unsafe { libc::getauxval(libc::AT_PHDR) } as usize));
         if let Some(ours) = library_of(stay_loaded as *const c_void)
             && program.is_none_or(|program| program.dli_fbase != ours.dli_fbase)
         {

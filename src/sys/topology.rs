@@ -92,12 +92,9 @@ impl<'a> Topology<'a> {
     }
 
     /// The relative cost for `from` to reach the memory of `to`; 10 is local.
+    #[allow(dead_code, reason = "the `numaheap` program shares this file")]
     pub fn distance(self, from: Node, to: Node) -> u32 {
-        let mut found = if from == to {
-            LOCAL_DISTANCE
-        } else {
-            REMOTE_DISTANCE
-        };
+        let mut found = if from == to { LOCAL_DISTANCE } else { REMOTE_DISTANCE };
         self.each_distance(from, |node, distance| {
             if node == to {
                 found = distance;
@@ -141,25 +138,18 @@ impl<'a> Topology<'a> {
             format_args!("{}/{NODES}/node{}/meminfo", self.root, node.0),
             ["MemTotal:", "MemFree:", "Active(file):", "Inactive(file):"],
         )?;
-        let available = [active, inactive]
-            .into_iter()
-            .flatten()
-            .fold(free?, usize::saturating_add);
-        Some(NodeMemory {
-            total: total?,
-            available: available.min(total?),
-        })
+        let available = [active, inactive].into_iter().flatten().fold(free?, usize::saturating_add);
+        Some(NodeMemory { total: total?, available: available.min(total?) })
     }
 
     /// The node that a PCI device hangs from, if the firmware says.
     ///
     /// Takes the address as sysfs, CUDA, `nvidia-smi` or `lspci` spells it: in either case, with
     /// a domain of any width or none.
+    #[allow(dead_code, reason = "only optional features ask about devices")]
     pub fn node_of_pci_device(self, bus_id: &str) -> Option<Node> {
-        let mut fields = bus_id
-            .trim()
-            .rsplit([':', '.'])
-            .map(|field| u32::from_str_radix(field, 16).ok());
+        let mut fields =
+            bus_id.trim().rsplit([':', '.']).map(|field| u32::from_str_radix(field, 16).ok());
         let (function, device, bus) = (fields.next()??, fields.next()??, fields.next()??);
         let domain = fields.next().unwrap_or(Some(0))?;
         if fields.next().is_some() {
@@ -177,11 +167,7 @@ impl<'a> Topology<'a> {
     /// assume `Madvise`, since advice does no harm under the other two.
     pub fn transparent_huge_pages(self) -> Thp {
         let for_size = |size: usize| {
-            thp(format_args!(
-                "{}/{THP}/hugepages-{}kB/enabled",
-                self.root,
-                size / 1024
-            ))
+            thp(format_args!("{}/{THP}/hugepages-{}kB/enabled", self.root, size / 1024))
         };
         self.huge_page_size()
             .and_then(for_size)
@@ -207,13 +193,12 @@ fn list<const WORDS: usize>(path: fmt::Arguments) -> Option<IdSet<WORDS>> {
 /// The choice that a file marks with brackets; `None` for `[inherit]`.
 fn thp(path: fmt::Arguments) -> Option<Thp> {
     file::find(path, |line| {
-        line.split_ascii_whitespace()
-            .find_map(|choice| match choice {
-                "[always]" => Some(Thp::Always),
-                "[madvise]" => Some(Thp::Madvise),
-                "[never]" => Some(Thp::Never),
-                _ => None,
-            })
+        line.split_ascii_whitespace().find_map(|choice| match choice {
+            "[always]" => Some(Thp::Always),
+            "[madvise]" => Some(Thp::Madvise),
+            "[never]" => Some(Thp::Never),
+            _ => None,
+        })
     })
 }
 

@@ -57,12 +57,7 @@ fn a_small_buffer_keeps_out_of_a_large_buffers_region() {
 #[test]
 fn the_maximum_holds_while_threads_trade_regions() {
     let driver = Driver::new();
-    let pool = driver
-        .builder()
-        .max_size(12 * MIB)
-        .marks(MIB, 2 * MIB)
-        .build()
-        .unwrap();
+    let pool = driver.builder().max_size(12 * MIB).marks(MIB, 2 * MIB).build().unwrap();
     thread::scope(|scope| {
         for seed in 0..4 {
             let (pool, mut random) = (&pool, fastrand::Rng::with_seed(seed));

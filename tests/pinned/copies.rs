@@ -12,26 +12,13 @@ fn every_size_arrives_though_the_source_is_changed_at_once() {
     let driver = Driver::new();
     let pool = driver.pool(256 * MIB);
     let stream = driver.stream(0).join(&pool);
-    for len in [
-        0,
-        1,
-        255,
-        4097,
-        256 * KIB,
-        256 * KIB + 1,
-        2 * MIB,
-        5 * MIB + 3,
-        45 * MIB + 1,
-    ] {
+    for len in [0, 1, 255, 4097, 256 * KIB, 256 * KIB + 1, 2 * MIB, 5 * MIB + 3, 45 * MIB + 1] {
         let (expected, memory) = (pattern(len as u64, len), driver.memory(len));
         let mut host = expected.clone();
         stream.upload(&host, &mut memory.all()).unwrap();
         host.fill(0);
         stream.download(&memory.all(), &mut host).unwrap();
-        assert!(
-            host == expected && (len == 0 || memory.contents() == expected),
-            "{len}"
-        );
+        assert!(host == expected && (len == 0 || memory.contents() == expected), "{len}");
     }
     driver.assert_sound();
 }
@@ -41,54 +28,29 @@ fn the_bounce_buffer_is_lazy_and_sized_by_the_copy() {
     let driver = Driver::new();
     let (pool, control) = (driver.pool(256 * MIB), driver.stream(0));
     let stream = control.join(&pool);
-    stream
-        .upload::<u8>(&[], &mut driver.memory(0).all())
-        .unwrap();
+    stream.upload::<u8>(&[], &mut driver.memory(0).all()).unwrap();
     assert_eq!(driver.pinned(), 0);
     control.stall(true);
-    stream
-        .upload(&[0_u8; KIB], &mut driver.memory(KIB).all())
-        .unwrap();
-    stream
-        .upload(&vec![0_u8; MIB], &mut driver.memory(MIB).all())
-        .unwrap();
+    stream.upload(&[0_u8; KIB], &mut driver.memory(KIB).all()).unwrap();
+    stream.upload(&vec![0_u8; MIB], &mut driver.memory(MIB).all()).unwrap();
     assert_eq!(pool.stats().pending, MIB + KIB);
     control.stall(false);
-    stream
-        .upload(&vec![0_u8; 64 * MIB], &mut driver.memory(64 * MIB).all())
-        .unwrap();
+    stream.upload(&vec![0_u8; 64 * MIB], &mut driver.memory(64 * MIB).all()).unwrap();
     assert!(driver.most_pinned() <= 22 * MIB && driver.count(Call::Upload) >= 32);
     // A per-thread stream would be another stream on a copying thread.
-    let calls = [
-        Call::Pin,
-        Call::Check,
-        Call::Record,
-        Call::Upload,
-        Call::Query,
-        Call::Wait,
-    ];
-    assert_eq!(
-        driver.calls_on_this_thread(),
-        calls.map(|it| driver.count(it)).iter().sum()
-    );
+    let calls = [Call::Pin, Call::Check, Call::Record, Call::Upload, Call::Query, Call::Wait];
+    assert_eq!(driver.calls_on_this_thread(), calls.map(|it| driver.count(it)).iter().sum());
 }
 
 #[test]
 fn the_cpu_works_ahead_of_the_device() {
     let driver = Driver::new();
-    let (pool, control, memory) = (
-        driver.pool(64 * MIB),
-        driver.stream(0),
-        driver.memory(32 * MIB),
-    );
+    let (pool, control, memory) =
+        (driver.pool(64 * MIB), driver.stream(0), driver.memory(32 * MIB));
     let stream = control.join(&pool);
     control.stall(true);
     thread::scope(|scope| {
-        scope.spawn(|| {
-            stream
-                .upload(&vec![1_u8; 32 * MIB], &mut memory.all())
-                .unwrap()
-        });
+        scope.spawn(|| stream.upload(&vec![1_u8; 32 * MIB], &mut memory.all()).unwrap());
         eventually(|| driver.count(Call::Wait) == 1);
         let queued = driver.count(Call::Upload);
         control.stall(false);
@@ -102,14 +64,8 @@ fn the_callers_bounce_buffer_may_have_any_size() {
     let pool = driver.pool(32 * MIB);
     let stream = driver.stream(0).join(&pool);
     let mut random = fastrand::Rng::with_seed(5);
-    let mut cases = vec![
-        (1, 50),
-        (2, 50),
-        (3, 4),
-        (100, 99),
-        (MIB, 9 * MIB),
-        (3 * MIB, 3 * MIB + 1),
-    ];
+    let mut cases =
+        vec![(1, 50), (2, 50), (3, 4), (100, 99), (MIB, 9 * MIB), (3 * MIB, 3 * MIB + 1)];
     for _ in 0..20 {
         let len = random.usize(1..8 * MIB);
         cases.push((1 + len / random.usize(1..30), len));
@@ -118,17 +74,12 @@ fn the_callers_bounce_buffer_may_have_any_size() {
         let (expected, memory) = (pattern(len as u64, len), driver.memory(len));
         let bounce = pool.alloc(bounce_len).unwrap();
         let (address, before) = (bounce.as_ptr(), pool.stats());
-        let bounce = stream
-            .upload_through(&expected, &mut memory.all(), bounce)
-            .unwrap();
+        let bounce = stream.upload_through(&expected, &mut memory.all(), bounce).unwrap();
         let mut back = vec![0_u8; len];
         let bounce = stream.download_through(&memory.all(), &mut back, bounce.wait().unwrap());
         assert!(back == expected, "{len} through {bounce_len}");
         assert_eq!(bounce.unwrap().as_ptr(), address);
-        assert_eq!(
-            (pool.stats().hits, pool.stats().misses),
-            (before.hits, before.misses)
-        );
+        assert_eq!((pool.stats().hits, pool.stats().misses), (before.hits, before.misses));
     }
     driver.assert_sound();
 }
@@ -162,11 +113,7 @@ fn a_copy_makes_do_with_one_page_and_fails_without_any() {
     stream.upload(&source, &mut memory.all()).unwrap();
     let _all = pool.alloc_timeout(page_size(), FOREVER).unwrap();
     assert!(memory.contents() == source);
-    assert_fails(
-        stream.upload(&source, &mut memory.all()),
-        ErrorKind::Exhausted,
-        &["max_size"],
-    );
+    assert_fails(stream.upload(&source, &mut memory.all()), ErrorKind::Exhausted, &["max_size"]);
 }
 
 #[test]
@@ -177,9 +124,7 @@ fn a_value_set_twice_is_delivered_twice_in_order() {
     control.stall(true);
     let seen = [1_u32, 2, 3].map(|value| {
         stream.write(value, &mut memory.all()).unwrap();
-        stream
-            .download_pinned::<u32>(&memory.all(), pool.alloc(4).unwrap())
-            .unwrap()
+        stream.download_pinned::<u32>(&memory.all(), pool.alloc(4).unwrap()).unwrap()
     });
     assert!(!seen[0].is_done().unwrap());
     control.stall(false);
@@ -195,34 +140,20 @@ fn one_value_costs_one_copy_and_at_most_one_event() {
     let (pool, memory) = (driver.pool(MIB), driver.memory(8));
     let stream = driver.stream(0).join(&pool);
     stream.write(0.5_f64, &mut memory.all()).unwrap();
-    assert_eq!(
-        [Call::Upload, Call::Record, Call::Wait].map(|it| driver.count(it)),
-        [1, 0, 0]
-    );
+    assert_eq!([Call::Upload, Call::Record, Call::Wait].map(|it| driver.count(it)), [1, 0, 0]);
     assert_eq!(stream.read::<f64>(&memory.all()).unwrap(), 0.5);
-    assert_eq!(
-        [Call::Download, Call::Record, Call::Pin].map(|it| driver.count(it)),
-        [1; 3]
-    );
+    assert_eq!([Call::Download, Call::Record, Call::Pin].map(|it| driver.count(it)), [1; 3]);
 }
 
 #[test]
 fn a_pinned_buffer_is_copied_directly_and_owned_until_done() {
     let driver = Driver::new();
-    let (pool, control, memory) = (
-        driver.pool(8 * MIB),
-        driver.stream(0),
-        driver.memory(8 * MIB),
-    );
+    let (pool, control, memory) = (driver.pool(8 * MIB), driver.stream(0), driver.memory(8 * MIB));
     let stream = control.join(&pool);
     let mut buffer = pool.alloc(8 * MIB).unwrap();
     buffer.fill(3);
     control.stall(true);
-    drop(
-        stream
-            .upload_pinned::<u8>(buffer, &mut memory.all())
-            .unwrap(),
-    );
+    drop(stream.upload_pinned::<u8>(buffer, &mut memory.all()).unwrap());
     assert_fails(pool.alloc(1), ErrorKind::Exhausted, &[]);
     control.stall(false);
     pool.alloc_timeout(8 * MIB, FOREVER).unwrap().fill(4);
@@ -258,12 +189,8 @@ fn lengths_must_agree() {
         stream.download(&memory.all(), &mut [0_u32; 3]),
         stream.write(0_u32, &mut memory.all()),
         stream.read::<u32>(&memory.all()).map(drop),
-        stream
-            .upload_pinned::<u8>(buffer(17), &mut memory.all())
-            .map(drop),
-        stream
-            .download_pinned::<u8>(&memory.all(), buffer(15))
-            .map(drop),
+        stream.upload_pinned::<u8>(buffer(17), &mut memory.all()).map(drop),
+        stream.download_pinned::<u8>(&memory.all(), buffer(15)).map(drop),
     ] {
         assert_fails(result, ErrorKind::InvalidInput, &["16 bytes on the device"]);
     }
@@ -281,64 +208,31 @@ fn one_pool_serves_and_counts_two_devices() {
         let mut host = pattern(1, len);
         stream.upload(&host, &mut memory.all()).unwrap();
         let buffer = pool.alloc_timeout(len, FOREVER).unwrap();
-        let buffer = stream
-            .download_pinned::<u8>(&memory.all(), buffer)
-            .unwrap()
-            .wait()
-            .unwrap();
+        let buffer = stream.download_pinned::<u8>(&memory.all(), buffer).unwrap().wait().unwrap();
         assert!(*buffer == *host);
         drop(buffer);
         stream.download(&memory.all(), &mut host).unwrap();
     }
     let traffic = pool.stats().traffic.into_iter().map(|it| {
-        (
-            it.node,
-            it.device,
-            it.uploads,
-            it.uploaded_bytes,
-            it.downloads,
-            it.downloaded_bytes,
-        )
+        (it.node, it.device, it.uploads, it.uploaded_bytes, it.downloads, it.downloaded_bytes)
     });
-    assert_eq!(
-        Vec::from_iter(traffic),
-        [(0, 0, 1, 100, 2, 200), (0, 1, 1, 4 << 20, 2, 8 << 20)]
-    );
+    assert_eq!(Vec::from_iter(traffic), [(0, 0, 1, 100, 2, 200), (0, 1, 1, 4 << 20, 2, 8 << 20)]);
     assert_eq!(driver.count(Call::Pin), 1);
 }
 
 /// Takes every path, and checks after each that no free memory is still in a copy's hands.
 fn every_path(driver: &Driver, pool: &PinnedPool, is_owned: bool, heal: impl Fn()) -> usize {
     const LEN: usize = 600 * KIB;
-    let (stream, memory) = (
-        pool.stream(driver.stream(0).handle(is_owned)).unwrap(),
-        driver.memory(LEN),
-    );
+    let (stream, memory) =
+        (pool.stream(driver.stream(0).handle(is_owned)).unwrap(), driver.memory(LEN));
     let (source, small) = (vec![1_u8; LEN], || pool.alloc(300 * KIB));
     let paths: [&dyn Fn() -> Result<(), Error>; 7] = [
         &|| stream.upload(&source, &mut memory.all()),
         &|| stream.download(&memory.all(), &mut source.clone()),
-        &|| {
-            stream
-                .upload_through(&source, &mut memory.all(), small()?)
-                .map(drop)
-        },
-        &|| {
-            stream
-                .download_through(&memory.all(), &mut source.clone(), small()?)
-                .map(drop)
-        },
-        &|| {
-            stream
-                .upload_pinned::<u8>(pool.alloc(LEN)?, &mut memory.all())?
-                .wait()
-                .map(drop)
-        },
-        &|| {
-            stream
-                .download_pinned::<u8>(&memory.all(), pool.alloc(LEN)?)
-                .map(drop)
-        },
+        &|| stream.upload_through(&source, &mut memory.all(), small()?).map(drop),
+        &|| stream.download_through(&memory.all(), &mut source.clone(), small()?).map(drop),
+        &|| stream.upload_pinned::<u8>(pool.alloc(LEN)?, &mut memory.all())?.wait().map(drop),
+        &|| stream.download_pinned::<u8>(&memory.all(), pool.alloc(LEN)?).map(drop),
         &|| stream.release(pool.alloc(KIB)?),
     ];
     let mut failures = 0;
@@ -363,11 +257,7 @@ fn any_call_may_fail_once_or_for_a_while_and_nothing_is_lost() {
             failures += every_path(&driver, &pool, is_owned, || driver.heal());
             driver.synchronize();
             pool.trim();
-            assert_eq!(
-                (driver.pinned(), pool.stats().streams),
-                (0, 0),
-                "call {first}"
-            );
+            assert_eq!((driver.pinned(), pool.stats().streams), (0, 0), "call {first}");
             assert_eq!(driver.live_streams_and_events(), (0, 0));
             driver.assert_sound();
         }

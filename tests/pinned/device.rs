@@ -81,23 +81,12 @@ impl State {
 
     /// Carries out one copy of any stream that can run.
     fn step(&mut self, random: &mut fastrand::Rng) -> bool {
-        let ready = self
-            .queues
-            .values_mut()
-            .filter(|it| !it.stalled && !it.copies.is_empty());
+        let ready = self.queues.values_mut().filter(|it| !it.stalled && !it.copies.is_empty());
         let Some(queue) = random.choice(ready.collect::<Vec<_>>()) else {
             return false;
         };
-        let Copy {
-            host,
-            device,
-            is_upload,
-        } = queue.copies.pop_front().unwrap();
-        let (from, to) = if is_upload {
-            (host.start, device)
-        } else {
-            (device, host.start)
-        };
+        let Copy { host, device, is_upload } = queue.copies.pop_front().unwrap();
+        let (from, to) = if is_upload { (host.start, device) } else { (device, host.start) };
         let to = ptr::with_exposed_provenance_mut::<u8>(to);
         // SAFETY: whoever queued the copy promised that both ranges are valid until it is done.
         unsafe { to.copy_from(ptr::with_exposed_provenance(from), host.len()) };
@@ -115,18 +104,10 @@ impl Driver {
             while let Some(shared) = engine.upgrade() {
                 thread::sleep(Duration::from_micros(random.u64(..100)));
                 let mut state = shared.state.lock().unwrap();
-                if (0..random.u32(1..16))
-                    .filter(|_| state.step(&mut random))
-                    .count()
-                    > 0
-                {
+                if (0..random.u32(1..16)).filter(|_| state.step(&mut random)).count() > 0 {
                     shared.changed.notify_all();
                 } else {
-                    drop(
-                        shared
-                            .changed
-                            .wait_timeout(state, Duration::from_millis(50)),
-                    );
+                    drop(shared.changed.wait_timeout(state, Duration::from_millis(50)));
                 }
             }
         });
@@ -145,10 +126,7 @@ impl Driver {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = StreamId::new(device, device.into(), NEXT.fetch_add(1, SeqCst));
         self.state().queues.insert(id.stream, Queue::default());
-        Control {
-            driver: self.clone(),
-            id,
-        }
+        Control { driver: self.clone(), id }
     }
 
     /// Zeroed device memory, which lasts as long as the driver.
@@ -156,11 +134,7 @@ impl Driver {
         let mut bytes = vec![0; len];
         let address = bytes.as_mut_ptr().expose_provenance();
         self.state().memory.push(bytes);
-        Memory {
-            driver: self.clone(),
-            address,
-            len,
-        }
+        Memory { driver: self.clone(), address, len }
     }
 
     /// Makes each later call fail for which `fault` is true.
@@ -174,28 +148,15 @@ impl Driver {
 
     /// Waits for all streams that are not stalled.
     pub fn synchronize(&self) {
-        self.wait_until(|state| {
-            state
-                .queues
-                .values()
-                .all(|it| it.stalled || it.copies.is_empty())
-        });
+        self.wait_until(|state| state.queues.values().all(|it| it.stalled || it.copies.is_empty()));
     }
 
     pub fn count(&self, call: Call) -> usize {
-        self.state()
-            .log
-            .iter()
-            .filter(|(it, _)| *it == call)
-            .count()
+        self.state().log.iter().filter(|(it, _)| *it == call).count()
     }
 
     pub fn calls_on_this_thread(&self) -> usize {
-        self.state()
-            .log
-            .iter()
-            .filter(|(_, it)| *it == thread::current().id())
-            .count()
+        self.state().log.iter().filter(|(_, it)| *it == thread::current().id()).count()
     }
 
     pub fn entries(&self) -> usize {
@@ -218,9 +179,7 @@ impl Driver {
     /// Whether a copy that has yet to run will touch any of `bytes`.
     pub fn will_touch(&self, bytes: &[u8]) -> bool {
         let start = bytes.as_ptr().addr();
-        self.state()
-            .copies()
-            .any(|copy| overlap(&copy.host, &(start..start + bytes.len())))
+        self.state().copies().any(|copy| overlap(&copy.host, &(start..start + bytes.len())))
     }
 
     #[track_caller]
@@ -233,11 +192,7 @@ impl Driver {
     }
 
     fn wait_until(&self, holds: impl Fn(&State) -> bool) {
-        drop(
-            self.0
-                .changed
-                .wait_while(self.state(), |state| !holds(state)),
-        );
+        drop(self.0.changed.wait_while(self.state(), |state| !holds(state)));
     }
 
     fn enter(&self) -> MutexGuard<'_, State> {
@@ -249,10 +204,7 @@ impl Driver {
         let mut state = self.enter();
         state.log.push((call, thread::current().id()));
         match state.fault.as_mut().is_some_and(|fault| fault(call)) {
-            true => Err(Error::new(
-                ErrorKind::Device,
-                format!("{call:?} was made to fail"),
-            )),
+            true => Err(Error::new(ErrorKind::Device, format!("{call:?} was made to fail"))),
             false => Ok(state),
         }
     }
@@ -272,9 +224,7 @@ unsafe impl Backend for Driver {
     unsafe fn pin(&self, region: NonNull<[u8]>) -> Result<(), Error> {
         let (mut state, region) = (self.call(Call::Pin)?, addresses(region));
         if state.regions.iter().any(|other| overlap(other, &region)) {
-            state
-                .breaches
-                .push("memory was unmapped while pinned, or pinned twice".into());
+            state.breaches.push("memory was unmapped while pinned, or pinned twice".into());
         }
         state.regions.push(region);
         state.most_pinned = state.most_pinned.max(state.pinned());
@@ -285,14 +235,10 @@ unsafe impl Backend for Driver {
     unsafe fn unpin(&self, region: NonNull<[u8]>) -> Result<(), Error> {
         let (mut state, region) = (self.call(Call::Unpin)?, addresses(region));
         if state.copies().any(|copy| overlap(&copy.host, &region)) {
-            state
-                .breaches
-                .push("a region was unpinned under a copy".into());
+            state.breaches.push("a region was unpinned under a copy".into());
         }
         if !state.regions.contains(&region) {
-            state
-                .breaches
-                .push("what was unpinned is not what was pinned".into());
+            state.breaches.push("what was unpinned is not what was pinned".into());
         }
         drop(state);
         self.wait_until(|state| state.copies().next().is_none());
@@ -316,12 +262,7 @@ impl Memory {
     /// What is there now.
     pub fn contents(&self) -> Vec<u8> {
         let state = self.driver.state();
-        state
-            .memory
-            .iter()
-            .find(|it| it.as_ptr().addr() == self.address)
-            .unwrap()
-            .clone()
+        state.memory.iter().find(|it| it.as_ptr().addr() == self.address).unwrap().clone()
     }
 }
 
@@ -336,11 +277,7 @@ impl Control {
     /// The stream as one that the pool may keep, or as a borrowed handle.
     pub fn handle(&self, is_owned: bool) -> Handle {
         self.driver.state().live_streams += 1;
-        Handle {
-            control: self.clone(),
-            is_owned,
-            panics: Arc::default(),
-        }
+        Handle { control: self.clone(), is_owned, panics: Arc::default() }
     }
 
     pub fn join(&self, pool: &PinnedPool) -> PinnedStream {
@@ -362,12 +299,7 @@ impl Control {
     /// `from` stays as it is until the copy is done.
     pub unsafe fn upload(&self, from: &[u8], to: &Memory) {
         assert_eq!(from.len(), to.len);
-        self.push(
-            &mut self.driver.state(),
-            from.into(),
-            to.address as u64,
-            true,
-        );
+        self.push(&mut self.driver.state(), from.into(), to.address as u64, true);
     }
 
     fn queue<'a>(&self, state: &'a mut State) -> &'a mut Queue {
@@ -382,28 +314,15 @@ impl Control {
         if matches!(call, Call::Upload | Call::Download) {
             state.breaches.push("a copy was captured".into());
         }
-        Err(Error::new(
-            ErrorKind::Capturing,
-            "the stream is under graph capture",
-        ))
+        Err(Error::new(ErrorKind::Capturing, "the stream is under graph capture"))
     }
 
     fn push(&self, state: &mut State, host: NonNull<[u8]>, device: u64, is_upload: bool) {
         let host = addresses(host);
-        if !state
-            .regions
-            .iter()
-            .any(|it| it.start <= host.start && host.end <= it.end)
-        {
-            state
-                .breaches
-                .push("a copy does not lie in one registration".into());
+        if !state.regions.iter().any(|it| it.start <= host.start && host.end <= it.end) {
+            state.breaches.push("a copy does not lie in one registration".into());
         }
-        self.queue(state).copies.push_back(Copy {
-            host,
-            device: device as usize,
-            is_upload,
-        });
+        self.queue(state).copies.push_back(Copy { host, device: device as usize, is_upload });
         self.driver.0.changed.notify_all();
     }
 }
@@ -434,21 +353,16 @@ unsafe impl Stream for Handle {
         let mut state = self.control.call(Call::Record)?;
         state.live_events += 1;
         let queue = self.control.queue(&mut state);
-        Ok(Box::new(Mark {
-            control: self.control.clone(),
-            after: queue.done + queue.copies.len(),
-        }))
+        Ok(Box::new(Mark { control: self.control.clone(), after: queue.done + queue.copies.len() }))
     }
 
     unsafe fn upload(&self, from: NonNull<[u8]>, to: u64) -> Result<(), Error> {
-        self.control
-            .push(&mut *self.control.call(Call::Upload)?, from, to, true);
+        self.control.push(&mut *self.control.call(Call::Upload)?, from, to, true);
         Ok(())
     }
 
     unsafe fn download(&self, from: u64, to: NonNull<[u8]>) -> Result<(), Error> {
-        self.control
-            .push(&mut *self.control.call(Call::Download)?, to, from, false);
+        self.control.push(&mut *self.control.call(Call::Download)?, to, from, false);
         Ok(())
     }
 }
@@ -478,9 +392,7 @@ unsafe impl Event for Mark {
 
     fn wait(&self) -> Result<(), Error> {
         drop(self.control.driver.call(Call::Wait)?);
-        self.control
-            .driver
-            .wait_until(|state| self.has_passed(state));
+        self.control.driver.wait_until(|state| self.has_passed(state));
         Ok(())
     }
 }

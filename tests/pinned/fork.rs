@@ -38,18 +38,8 @@ fn a_child_never_calls_the_driver() {
     control.stall(true);
     stream.upload(&[1_u8; KIB], &mut memory.all()).unwrap();
     let buffer = || pool.alloc(KIB).unwrap();
-    let transfer = || {
-        stream
-            .download_pinned::<u8>(&memory.all(), buffer())
-            .unwrap()
-    };
-    let held = (
-        transfer(),
-        transfer(),
-        buffer(),
-        buffer(),
-        pool.alloc(4 * MIB).unwrap(),
-    );
+    let transfer = || stream.download_pinned::<u8>(&memory.all(), buffer()).unwrap();
+    let held = (transfer(), transfer(), buffer(), buffer(), pool.alloc(4 * MIB).unwrap());
     let mut all = Some((held, stream, pool));
     in_child(|| {
         let before = driver.entries();
@@ -77,10 +67,7 @@ fn forking_is_safe_while_other_threads_pin_and_unpin() {
     let Some(_turn) = may_lock(8 * MIB) else {
         return;
     };
-    let (pool, stop) = (
-        PinnedPool::builder().build().unwrap(),
-        AtomicBool::new(false),
-    );
+    let (pool, stop) = (PinnedPool::builder().build().unwrap(), AtomicBool::new(false));
     thread::scope(|scope| {
         scope.spawn(|| {
             while !stop.load(SeqCst) {

@@ -25,11 +25,7 @@ fn nothing_is_pinned_until_first_use() {
     let Some(_turn) = may_lock(6 * MIB) else {
         return;
     };
-    let pool = PinnedPool::builder()
-        .initial_size(6 * MIB)
-        .marks(MIB, 2 * MIB)
-        .build()
-        .unwrap();
+    let pool = PinnedPool::builder().initial_size(6 * MIB).marks(MIB, 2 * MIB).build().unwrap();
     assert!(pool.alloc(0).unwrap().is_empty());
     assert_eq!(locked(), 0);
     let buffer = pool.alloc(1).unwrap();
@@ -98,22 +94,10 @@ fn what_is_pinned_is_within_six_percent_of_what_is_asked() {
     let Some(_turn) = may_lock(160 * MIB) else {
         return;
     };
-    for len in [
-        MIB + 1,
-        2 * MIB + 1,
-        3 * MIB,
-        5_000_000,
-        16 * MIB + 1,
-        33 * MIB,
-        64 * MIB + 1,
-    ] {
+    for len in [MIB + 1, 2 * MIB + 1, 3 * MIB, 5_000_000, 16 * MIB + 1, 33 * MIB, 64 * MIB + 1] {
         let pool = pool(160 * MIB);
         let buffers = [(); 2].map(|()| pool.alloc(len).unwrap());
-        assert!(
-            (2 * len..=2 * len * 106 / 100).contains(&locked()),
-            "{len}: {}",
-            locked()
-        );
+        assert!((2 * len..=2 * len * 106 / 100).contains(&locked()), "{len}: {}", locked());
         drop(buffers);
     }
 }
@@ -136,9 +120,7 @@ fn mixed_tiles_stop_pinning_after_warm_up() {
             false => (0..8).map(|_| tiles[random.usize(..2)]).collect(),
         };
         random.shuffle(&mut round);
-        drop(Vec::from_iter(
-            round.into_iter().map(|len| pool.alloc(len).unwrap()),
-        ));
+        drop(Vec::from_iter(round.into_iter().map(|len| pool.alloc(len).unwrap())));
     }
     assert_eq!((locked(), pool.stats().misses), (warm, 3));
 }
@@ -196,18 +178,10 @@ fn the_maximum_gives_an_error_with_the_figures() {
     let pool = pool(3 * MIB);
     let held = fill(&pool, MIB);
     assert_eq!((held.len(), locked()), (3, 3 * MIB));
-    assert_fails(
-        pool.alloc(8192),
-        ErrorKind::Exhausted,
-        &["8192", "3145728", "max_size"],
-    );
+    assert_fails(pool.alloc(8192), ErrorKind::Exhausted, &["8192", "3145728", "max_size"]);
     for len in [3 * MIB + 1, isize::MAX as usize, usize::MAX] {
         let words = [&*len.to_string(), "3145728"];
-        assert_fails(
-            pool.alloc_timeout(len, Duration::MAX),
-            ErrorKind::Exhausted,
-            &words,
-        );
+        assert_fails(pool.alloc_timeout(len, Duration::MAX), ErrorKind::Exhausted, &words);
     }
     assert_eq!(pool.stats().waits, 0);
 }
@@ -229,11 +203,7 @@ fn a_waiter_times_out_or_gets_what_comes_back() {
         let pool = pool(MIB);
         let mut held = fill(&pool, len);
         let brief = Duration::from_millis(5);
-        assert_fails(
-            pool.alloc_timeout(len, brief),
-            ErrorKind::Exhausted,
-            &["timed out", "5ms"],
-        );
+        assert_fails(pool.alloc_timeout(len, brief), ErrorKind::Exhausted, &["timed out", "5ms"]);
         thread::scope(|scope| {
             let waiter = scope.spawn(|| pool.alloc_timeout(len, Duration::MAX));
             eventually(|| pool.stats().waits == 2);
@@ -285,11 +255,7 @@ fn the_marks_keep_memory_ready_until_a_trim() {
     let Some(_turn) = may_lock(8 * MIB) else {
         return;
     };
-    let pool = PinnedPool::builder()
-        .max_size(8 * MIB)
-        .marks(MIB, 4 * MIB)
-        .build()
-        .unwrap();
+    let pool = PinnedPool::builder().max_size(8 * MIB).marks(MIB, 4 * MIB).build().unwrap();
     let first = pool.alloc(2 * MIB).unwrap();
     eventually(|| pool.stats().pinned == 6 * MIB);
     let second = pool.alloc(4 * MIB).unwrap();
@@ -339,10 +305,7 @@ fn a_pool_works_in_a_thread_local_destructor() {
 fn a_low_limit_is_named_with_its_cure_and_used_to_the_full() {
     let Some(_turn) = may_lock(MIB) else { return };
     in_child(|| {
-        let limit = libc::rlimit {
-            rlim_cur: MIB as _,
-            rlim_max: MIB as _,
-        };
+        let limit = libc::rlimit { rlim_cur: MIB as _, rlim_max: MIB as _ };
         // SAFETY: both calls only lower this child's own rights. Root would ignore the limit.
         unsafe {
             assert_eq!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit), 0);
@@ -377,11 +340,7 @@ fn a_buffer_takes_new_contents_in_place() {
     let mut buffer = pool.alloc(1000).unwrap();
     let (address, before) = (buffer.as_ptr(), pool.stats());
     buffer.assign(&[1.5_f64, 2.5]).unwrap();
-    assert_fails(
-        buffer.assign(&[0_u8; 1025]),
-        ErrorKind::InvalidInput,
-        &["1025", "1024"],
-    );
+    assert_fails(buffer.assign(&[0_u8; 1025]), ErrorKind::InvalidInput, &["1025", "1024"]);
     assert_eq!(bytemuck::cast_slice::<u8, f64>(&buffer), [1.5, 2.5]);
     buffer.set_len(0).unwrap();
     assert!(buffer.is_empty());

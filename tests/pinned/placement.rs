@@ -59,20 +59,11 @@ fn the_builders_node_comes_before_numactl_and_that_before_the_device() {
     let check = move || {
         for (&node, &other) in nodes.iter().zip(nodes.iter().cycle().skip(1)) {
             prefer(None);
-            assert_eq!(
-                nodes_of_buffer(builder().backend(Near(node))),
-                Some([node; 2])
-            );
+            assert_eq!(nodes_of_buffer(builder().backend(Near(node))), Some([node; 2]));
             prefer(Some(other));
-            assert_eq!(
-                nodes_of_buffer(builder().backend(Near(node))),
-                Some([other; 2])
-            );
+            assert_eq!(nodes_of_buffer(builder().backend(Near(node))), Some([other; 2]));
             assert_eq!(nodes_of_buffer(builder().node(node)), Some([node; 2]));
-            assert_eq!(
-                nodes_of_buffer(builder().node(node).backend(Near(other))),
-                Some([node; 2])
-            );
+            assert_eq!(nodes_of_buffer(builder().node(node).backend(Near(other))), Some([node; 2]));
         }
     };
     thread::spawn(check).join().unwrap();

@@ -49,22 +49,10 @@ fn a_stalled_stream_holds_back_only_its_own_buffers() {
     let (pool, memory) = (driver.pool(2 * MIB), driver.memory(MIB));
     let [slow, quick] = [driver.stream(0), driver.stream(0)];
     slow.stall(true);
-    send(
-        (&slow, &slow.join(&pool)),
-        pool.alloc(MIB).unwrap(),
-        1,
-        &memory,
-    )
-    .unwrap();
+    send((&slow, &slow.join(&pool)), pool.alloc(MIB).unwrap(), 1, &memory).unwrap();
     let stream = quick.join(&pool);
     for _ in 0..10 {
-        send(
-            (&quick, &stream),
-            pool.alloc_timeout(MIB, FOREVER).unwrap(),
-            2,
-            &memory,
-        )
-        .unwrap();
+        send((&quick, &stream), pool.alloc_timeout(MIB, FOREVER).unwrap(), 2, &memory).unwrap();
     }
     driver.synchronize();
     slow.stall(false);
@@ -124,19 +112,13 @@ fn streams_that_come_and_go_leak_nothing() {
         send((&control, &stream), pool.alloc(KIB).unwrap(), 1, &memory).unwrap();
         drop(stream);
         // A borrowed handle is let go at once, since its owner may destroy it now.
-        assert_eq!(
-            driver.live_streams_and_events(),
-            (usize::from(round % 2 == 0), 1)
-        );
+        assert_eq!(driver.live_streams_and_events(), (usize::from(round % 2 == 0), 1));
         assert_eq!((pool.stats().streams, pool.stats().pending), (1, KIB));
         control.stall(false);
         driver.synchronize();
     }
     pool.trim();
-    assert_eq!(
-        (driver.live_streams_and_events(), driver.pinned()),
-        ((0, 0), 0)
-    );
+    assert_eq!((driver.live_streams_and_events(), driver.pinned()), ((0, 0), 0));
 }
 
 #[test]
@@ -162,18 +144,10 @@ fn capture_is_an_error_that_loses_nothing() {
         stream.release(buffer()),
         stream.write(1_u64, &mut memory.all()),
         stream.read::<u64>(&memory.all()).map(drop),
-        stream
-            .upload_pinned::<u8>(buffer(), &mut memory.all())
-            .map(drop),
-        stream
-            .download_pinned::<u8>(&memory.all(), buffer())
-            .map(drop),
-        stream
-            .upload_through(&[1_u64], &mut memory.all(), buffer())
-            .map(drop),
-        stream
-            .download_through(&memory.all(), &mut [1_u64], buffer())
-            .map(drop),
+        stream.upload_pinned::<u8>(buffer(), &mut memory.all()).map(drop),
+        stream.download_pinned::<u8>(&memory.all(), buffer()).map(drop),
+        stream.upload_through(&[1_u64], &mut memory.all(), buffer()).map(drop),
+        stream.download_through(&memory.all(), &mut [1_u64], buffer()).map(drop),
     ] {
         assert_fails(result, ErrorKind::Capturing, &["capture"]);
     }
@@ -192,21 +166,11 @@ fn a_buffer_goes_back_to_its_own_pool_through_any_stream() {
     let (home, other, control) = (driver.pool(MIB), driver.pool(MIB), driver.stream(0));
     let stream = control.join(&other);
     control.stall(true);
-    send(
-        (&control, &stream),
-        home.alloc(MIB).unwrap(),
-        1,
-        &driver.memory(MIB),
-    )
-    .unwrap();
+    send((&control, &stream), home.alloc(MIB).unwrap(), 1, &driver.memory(MIB)).unwrap();
     assert_eq!((home.stats().pending, other.stats().pending), (MIB, 0));
     control.stall(false);
     let buffer = home.alloc_timeout(MIB, FOREVER).unwrap();
-    drop(
-        stream
-            .upload_pinned::<u8>(buffer, &mut driver.memory(MIB).all())
-            .unwrap(),
-    );
+    drop(stream.upload_pinned::<u8>(buffer, &mut driver.memory(MIB).all()).unwrap());
     assert!(!driver.will_touch(&home.alloc_timeout(MIB, FOREVER).unwrap()));
 }
 
@@ -216,9 +180,7 @@ fn a_pool_that_is_dropped_under_copies_neither_waits_nor_leaks() {
     let (pool, control, memory) = (driver.pool(8 * MIB), driver.stream(0), driver.memory(KIB));
     let stream = control.join(&pool);
     control.stall(true);
-    let transfer = stream
-        .download_pinned::<u8>(&memory.all(), pool.alloc(KIB).unwrap())
-        .unwrap();
+    let transfer = stream.download_pinned::<u8>(&memory.all(), pool.alloc(KIB).unwrap()).unwrap();
     send((&control, &stream), pool.alloc(KIB).unwrap(), 5, &memory).unwrap();
     drop((pool, stream, transfer));
     assert!(driver.pinned() > 0);

@@ -27,15 +27,8 @@ pub fn skipped(why: &str) {
 }
 
 fn kilobytes(text: &str, key: &str) -> usize {
-    let line = text
-        .lines()
-        .find_map(|line| line.strip_prefix(key))
-        .unwrap();
-    line.trim()
-        .trim_end_matches(" kB")
-        .parse::<usize>()
-        .unwrap()
-        * KIB
+    let line = text.lines().find_map(|line| line.strip_prefix(key)).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() * KIB
 }
 
 /// `VmLck`: what the kernel says that this process has locked.

@@ -36,17 +36,9 @@ fn driver_directory() -> &'static Path {
         if !directory.join("libcuda.so").exists() {
             let scratch = directory.join(process::id().to_string());
             let status = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()))
-                .args([
-                    "--edition=2024",
-                    "--crate-type=cdylib",
-                    "--crate-name=cuda",
-                    "--out-dir",
-                ])
+                .args(["--edition=2024", "--crate-type=cdylib", "--crate-name=cuda", "--out-dir"])
                 .arg(&scratch)
-                .arg(concat!(
-                    env!("CARGO_MANIFEST_DIR"),
-                    "/tests/pinned_cuda/libcuda.rs"
-                ))
+                .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/pinned_cuda/libcuda.rs"))
                 .status();
             assert!(status.unwrap().success());
             fs::rename(scratch.join("libcuda.so"), directory.join("libcuda.so")).unwrap();
@@ -68,10 +60,7 @@ fn simulated(settings: &[(&str, &str)], test: impl FnOnce()) {
         .output()
         .unwrap();
     let [out, errors] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
-    assert!(
-        output.status.success() && out.contains("1 passed"),
-        "{out}{errors}"
-    );
+    assert!(output.status.success() && out.contains("1 passed"), "{out}{errors}");
 }
 
 /// The driver's live streams, events and registrations.
@@ -88,10 +77,7 @@ fn counts() -> [usize; 3] {
 
 fn gpu_and_pool() -> (Cuda, PinnedPool) {
     let gpu = Cuda::new(0).unwrap();
-    (
-        gpu.clone(),
-        PinnedPool::builder().backend(gpu).build().unwrap(),
-    )
+    (gpu.clone(), PinnedPool::builder().backend(gpu).build().unwrap())
 }
 
 #[test]
@@ -139,10 +125,7 @@ fn gpu_check_verifies_every_path_and_leaves_nothing_behind() {
 fn the_loader_sends_a_whole_file() {
     simulated(&[], || {
         let path = driver_directory().join(format!("{}.bin", process::id()));
-        fs::File::create(&path)
-            .unwrap()
-            .set_len(50_000_001)
-            .unwrap();
+        fs::File::create(&path).unwrap().set_len(50_000_001).unwrap();
         let sent = gpu_loader::load(&path);
         fs::remove_file(path).unwrap();
         assert_eq!(sent.unwrap(), 50_000_001);
@@ -161,20 +144,13 @@ fn a_threads_context_and_capture_mode_are_left_alone() {
         assert_eq!(copies.read(&device).unwrap(), 5);
         drop(copies);
         pool.trim();
-        assert_eq!(
-            result::ctx::get_current().unwrap(),
-            Some(other.context().cu_ctx())
-        );
+        assert_eq!(result::ctx::get_current().unwrap(), Some(other.context().cu_ctx()));
         let mut mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
         // SAFETY: the driver reads one mode and writes another.
         unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
         assert_eq!(mode, CU_STREAM_CAPTURE_MODE_GLOBAL);
 
-        let mut foreign = other
-            .context()
-            .default_stream()
-            .alloc_zeros::<u32>(1)
-            .unwrap();
+        let mut foreign = other.context().default_stream().alloc_zeros::<u32>(1).unwrap();
         let written = pool.cuda_stream(&stream).unwrap().write(1, &mut foreign);
         assert_fails(written, ErrorKind::InvalidInput, &["context"]);
         // SAFETY: `stream` is alive.
@@ -188,9 +164,7 @@ fn a_copy_on_one_stream_waits_for_a_slices_use_on_another() {
     simulated(&[], || {
         let (gpu, pool) = gpu_and_pool();
         let streams = [(); 2].map(|()| gpu.context().new_stream().unwrap());
-        let [first, second] = streams
-            .each_ref()
-            .map(|stream| pool.cuda_stream(stream).unwrap());
+        let [first, second] = streams.each_ref().map(|stream| pool.cuda_stream(stream).unwrap());
         let mut device = streams[0].alloc_zeros::<u32>(1).unwrap();
         first.write(7, &mut device).unwrap();
         assert_eq!(second.read(&device).unwrap(), 7);
@@ -202,16 +176,12 @@ fn a_reused_handle_is_a_new_stream() {
     simulated(&[], || {
         let (gpu, pool) = gpu_and_pool();
         let create = || result::stream::create(result::stream::StreamKind::NonBlocking).unwrap();
-        let (old, device) = (
-            create(),
-            gpu.context().default_stream().alloc_zeros::<u8>(1).unwrap(),
-        );
+        let (old, device) =
+            (create(), gpu.context().default_stream().alloc_zeros::<u8>(1).unwrap());
         // SAFETY: each handle is destroyed after its `PinnedStream`, and `device` outlives both.
         unsafe {
             let joined = pool.raw_cuda_stream(gpu.context(), old).unwrap();
-            let transfer = joined
-                .download_pinned(&device, pool.alloc(1).unwrap())
-                .unwrap();
+            let transfer = joined.download_pinned(&device, pool.alloc(1).unwrap()).unwrap();
             joined.release(pool.alloc(1).unwrap()).unwrap();
             drop(joined);
             result::stream::destroy(old).unwrap();
@@ -255,25 +225,13 @@ fn default_streams_are_told_apart_by_context_and_thread() {
 fn a_capture_survives_the_pool_and_blocks_the_legacy_stream() {
     simulated(&[], || {
         let (gpu, pool) = gpu_and_pool();
-        let (captured, other) = (
-            gpu.context().per_thread_stream(),
-            gpu.context().new_stream().unwrap(),
-        );
+        let (captured, other) =
+            (gpu.context().per_thread_stream(), gpu.context().new_stream().unwrap());
         let legacy = pool.cuda_stream(&gpu.context().default_stream()).unwrap();
         let working = pool.cuda_stream(&other).unwrap();
-        captured
-            .begin_capture(CU_STREAM_CAPTURE_MODE_GLOBAL)
-            .unwrap();
-        assert_fails(
-            pool.cuda_stream(&captured),
-            ErrorKind::Capturing,
-            &["graph capture"],
-        );
-        assert_fails(
-            legacy.release(pool.alloc(0).unwrap()),
-            ErrorKind::Capturing,
-            &[],
-        );
+        captured.begin_capture(CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        assert_fails(pool.cuda_stream(&captured), ErrorKind::Capturing, &["graph capture"]);
+        assert_fails(legacy.release(pool.alloc(0).unwrap()), ErrorKind::Capturing, &[]);
         working.release(pool.alloc(KIB).unwrap()).unwrap();
         pool.trim();
         assert_eq!(pool.stats().pinned, 0);
@@ -286,13 +244,9 @@ fn a_capture_survives_the_pool_and_blocks_the_legacy_stream() {
 fn everything() -> Box<dyn Any + Send> {
     let (gpu, pool) = gpu_and_pool();
     let stream = gpu.context().new_stream().unwrap();
-    let (copies, device) = (
-        pool.cuda_stream(&stream).unwrap(),
-        stream.alloc_zeros::<u8>(1).unwrap(),
-    );
-    let transfer = copies
-        .download_pinned(&device, pool.alloc(1).unwrap())
-        .unwrap();
+    let (copies, device) =
+        (pool.cuda_stream(&stream).unwrap(), stream.alloc_zeros::<u8>(1).unwrap());
+    let transfer = copies.download_pinned(&device, pool.alloc(1).unwrap()).unwrap();
     copies.release(pool.alloc(KIB).unwrap()).unwrap();
     drop(pool.alloc(4 * MIB));
     Box::new((pool.alloc(KIB).unwrap(), transfer, copies, pool, gpu))

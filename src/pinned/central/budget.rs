@@ -132,9 +132,7 @@ impl Central {
 
     /// The largest region that is pinned for more than one block.
     fn largest_shared(&self) -> usize {
-        SMALLEST_REGION
-            .max(self.limits.initial)
-            .max(self.limits.target)
+        SMALLEST_REGION.max(self.limits.initial).max(self.limits.target)
     }
 
     /// Whether a small block would have to settle in a large block's region. A back end unpins
@@ -166,9 +164,7 @@ impl Central {
         let nearly = size - size / NEARLY_EQUAL..size;
         let mut spare = state.space.spare(true).into_iter();
         match spare.find(|part| nearly.contains(&part.len())) {
-            Some(part) => self
-                .unpin(state, vec![part])
-                .unwrap_or_else(|_| lock(&self.state)),
+            Some(part) => self.unpin(state, vec![part]).unwrap_or_else(|_| lock(&self.state)),
             None => state,
         }
     }
@@ -254,13 +250,8 @@ impl Central {
             let unpinned = guarded(|| unsafe { self.pinner.unpin(region, part.clone()) });
             unpinned.map_err(|error| refusal = Some(error)).is_err()
         });
-        let mut state = self.settle(Claim {
-            len: bytes,
-            shared: false,
-        });
-        parts
-            .into_iter()
-            .for_each(|(region, part)| state.space.add(part, region));
+        let mut state = self.settle(Claim { len: bytes, shared: false });
+        parts.into_iter().for_each(|(region, part)| state.space.add(part, region));
         state.budget.has_shared_region &= bytes == 0;
         state.budget.target_refused = false;
         refusal.map_or(Ok(state), Err)

@@ -36,15 +36,10 @@ pub fn start() -> Result<(), Error> {
     }
     let mut version = 0;
     // SAFETY: the driver writes one integer, and need not be initialised for that.
-    check("cuDriverGetVersion", unsafe {
-        sys::cuDriverGetVersion(&mut version)
-    })?;
+    check("cuDriverGetVersion", unsafe { sys::cuDriverGetVersion(&mut version) })?;
     if version < OLDEST_VERSION {
         let (major, minor) = (version / 1000, version % 1000 / 10);
-        bail!(
-            NoDriver,
-            "the driver supports CUDA {major}.{minor}; upgrade it to 12.0 or later"
-        );
+        bail!(NoDriver, "the driver supports CUDA {major}.{minor}; upgrade it to 12.0 or later");
     }
     // SAFETY: the flags must be zero, and they are.
     check("cuInit", unsafe { sys::cuInit(0) })?;
@@ -61,15 +56,9 @@ pub fn start() -> Result<(), Error> {
 /// Fails where the driver must not be called.
 pub fn check_alive() -> Result<(), Error> {
     if STARTED.get() != Some(&host::generation()) {
-        bail!(
-            Forked,
-            "CUDA was started before this process was forked; use spawn instead of fork"
-        );
+        bail!(Forked, "CUDA was started before this process was forked; use spawn instead of fork");
     } else if EXITING.load(Relaxed) {
-        bail!(
-            Device,
-            "the process is exiting, and the CUDA driver with it"
-        );
+        bail!(Device, "the process is exiting, and the CUDA driver with it");
     }
     Ok(())
 }
@@ -83,30 +72,23 @@ pub fn check(call: &str, result: CUresult) -> Result<(), Error> {
 
 pub fn failure(call: &str, result: CUresult) -> Error {
     let (kind, cure) = match result {
-        CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_INVALID_DEVICE => (
-            ErrorKind::NoDevice,
-            "no GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES",
-        ),
-        CUresult::CUDA_ERROR_STUB_LIBRARY => (
-            ErrorKind::NoDriver,
-            "take the toolkit's `stubs` directory out of LD_LIBRARY_PATH",
-        ),
+        CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_INVALID_DEVICE => {
+            (ErrorKind::NoDevice, "no GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES")
+        }
+        CUresult::CUDA_ERROR_STUB_LIBRARY => {
+            (ErrorKind::NoDriver, "take the toolkit's `stubs` directory out of LD_LIBRARY_PATH")
+        }
         CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH
-        | CUresult::CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE => (
-            ErrorKind::NoDriver,
-            "libcuda and the kernel module differ; reboot or reinstall",
-        ),
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => (
-            ErrorKind::OutOfMemory,
-            "lower `max_size`, or free other pinned or device memory",
-        ),
+        | CUresult::CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE => {
+            (ErrorKind::NoDriver, "libcuda and the kernel module differ; reboot or reinstall")
+        }
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+            (ErrorKind::OutOfMemory, "lower `max_size`, or free other pinned or device memory")
+        }
         CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
         | CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
         | CUresult::CUDA_ERROR_CAPTURED_EVENT => return capturing(),
-        _ => (
-            ErrorKind::Device,
-            "the cause may lie in earlier work on this GPU",
-        ),
+        _ => (ErrorKind::Device, "the cause may lie in earlier work on this GPU"),
     };
     Error::new(kind, format!("{call} failed with {result:?}: {cure}"))
 }
@@ -131,21 +113,13 @@ impl Inside {
         check_alive()?;
         let mut current = ptr::null_mut();
         // SAFETY: the driver writes one handle.
-        check("cuCtxGetCurrent", unsafe {
-            sys::cuCtxGetCurrent(&mut current)
-        })?;
+        check("cuCtxGetCurrent", unsafe { sys::cuCtxGetCurrent(&mut current) })?;
         let pushed = current != context.cu_ctx();
         if pushed {
             // SAFETY: a `CudaContext` keeps its handle valid.
-            check("cuCtxPushCurrent", unsafe {
-                sys::cuCtxPushCurrent_v2(context.cu_ctx())
-            })?;
+            check("cuCtxPushCurrent", unsafe { sys::cuCtxPushCurrent_v2(context.cu_ctx()) })?;
         }
-        Ok(Self {
-            pushed,
-            mode: None,
-            this_thread: PhantomData,
-        })
+        Ok(Self { pushed, mode: None, this_thread: PhantomData })
     }
 
     /// Also allows the calls, such as `cuEventQuery`, that would otherwise break a capture that is

@@ -39,17 +39,11 @@ impl Queue {
         // SAFETY: the handles are valid, and each call writes one value.
         unsafe {
             check("cuStreamGetCtx", sys::cuStreamGetCtx(handle, &mut owner))?;
-            check(
-                "cuCtxGetId",
-                sys::cuCtxGetId(context.cu_ctx(), &mut id.context),
-            )?;
+            check("cuCtxGetId", sys::cuCtxGetId(context.cu_ctx(), &mut id.context))?;
             check("cuStreamGetId", sys::cuStreamGetId(handle, &mut id.stream))?;
         }
         if owner != context.cu_ctx() {
-            bail!(
-                InvalidInput,
-                "the stream belongs to another context; pass the one that made it"
-            );
+            bail!(InvalidInput, "the stream belongs to another context; pass the one that made it");
         }
         let thread = (handle.addr() == PER_THREAD).then(|| thread::current().id());
         Ok(Self {
@@ -65,10 +59,7 @@ impl Queue {
     }
 
     fn enter(&self) -> Result<Inside, Error> {
-        if self
-            .thread
-            .is_some_and(|thread| thread != thread::current().id())
-        {
+        if self.thread.is_some_and(|thread| thread != thread::current().id()) {
             bail!(
                 InvalidInput,
                 "this per-thread default stream belongs to another thread; call `cuda_stream` on \
@@ -111,10 +102,7 @@ unsafe impl Stream for Queue {
     fn record(&self) -> Result<Box<dyn Event>, Error> {
         let _inside = self.enter()?;
         check_not_capturing(&self.stream)?;
-        let event = Recorded {
-            handle: self.events.take()?,
-            events: self.events.clone(),
-        };
+        let event = Recorded { handle: self.events.take()?, events: self.events.clone() };
         // SAFETY: both handles are valid, and of one context.
         check("cuEventRecord", unsafe {
             sys::cuEventRecord(event.handle.0, self.stream.cu_stream())
@@ -172,14 +160,9 @@ impl Events {
             return Ok(handle);
         }
         let _inside = Inside::relaxed(&self.context)?;
-        let (mut handle, flags) = (
-            ptr::null_mut(),
-            CUevent_flags::CU_EVENT_DISABLE_TIMING as u32,
-        );
+        let (mut handle, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
         // SAFETY: the driver writes one handle.
-        check("cuEventCreate", unsafe {
-            sys::cuEventCreate(&mut handle, flags)
-        })?;
+        check("cuEventCreate", unsafe { sys::cuEventCreate(&mut handle, flags) })?;
         Ok(Handle(handle))
     }
 
@@ -227,9 +210,7 @@ unsafe impl Event for Recorded {
     fn wait(&self) -> Result<(), Error> {
         let _inside = Inside::relaxed(&self.events.context)?;
         // SAFETY: the handle is valid.
-        check("cuEventSynchronize", unsafe {
-            sys::cuEventSynchronize(self.handle.0)
-        })
+        check("cuEventSynchronize", unsafe { sys::cuEventSynchronize(self.handle.0) })
     }
 }
 

@@ -9,20 +9,14 @@ const V1_UNLIMITED: usize = usize::MAX / 2 / MIB;
 fn host(membership: &str) -> Tree {
     let tree = Tree::new();
     let meminfo = "MemTotal:  8192000 kB\nMemFree:  1 kB\nMemAvailable:  6144000 kB\n";
-    tree.write("proc/meminfo", meminfo)
-        .write("proc/self/cgroup", membership);
+    tree.write("proc/meminfo", meminfo).write("proc/self/cgroup", membership);
     tree
 }
 
 /// A group of version 2 whose usage includes 30 MiB of file cache and 5 of shared memory.
 fn v2(tree: &Tree, directory: &str, max: Option<usize>, high: Option<usize>, current: usize) {
     let limit = |mib: Option<usize>| mib.map_or("max\n".into(), |mib| format!("{}\n", mib * MIB));
-    let stat = format!(
-        "file {}\ninactive_file {}\nactive_file {}\n",
-        35 * MIB,
-        10 * MIB,
-        20 * MIB
-    );
+    let stat = format!("file {}\ninactive_file {}\nactive_file {}\n", 35 * MIB, 10 * MIB, 20 * MIB);
     tree.write(&format!("{directory}/cgroup.controllers"), "memory\n")
         .write(&format!("{directory}/memory.max"), limit(max))
         .write(&format!("{directory}/memory.high"), limit(high))
@@ -38,25 +32,16 @@ fn v1(tree: &Tree, directory: &str, limit: usize, inherited: usize, usage: usize
         10 * MIB,
         20 * MIB
     );
-    tree.write(
-        &format!("{directory}/memory.limit_in_bytes"),
-        (limit * MIB).to_string(),
-    )
-    .write(
-        &format!("{directory}/memory.usage_in_bytes"),
-        (usage * MIB).to_string(),
-    )
-    .write(&format!("{directory}/memory.stat"), stat);
+    tree.write(&format!("{directory}/memory.limit_in_bytes"), (limit * MIB).to_string())
+        .write(&format!("{directory}/memory.usage_in_bytes"), (usage * MIB).to_string())
+        .write(&format!("{directory}/memory.stat"), stat);
 }
 
 /// The limit and what is available of everything that is visited, on a small stack.
 fn all(tree: &Tree) -> Vec<(usize, usize)> {
     let mut seen = Vec::new();
-    let read = || {
-        each_under(tree.root(), &mut |room| {
-            seen.push((room.limit / MIB, room.available / MIB))
-        })
-    };
+    let read =
+        || each_under(tree.root(), &mut |room| seen.push((room.limit / MIB, room.available / MIB)));
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(48 << 10);
         thread.spawn_scoped(scope, read).unwrap();
@@ -104,20 +89,11 @@ fn available_stays_between_nothing_and_the_limit_and_follows_a_resize() {
 
 #[test]
 fn version_1_has_the_controller_where_both_are_mounted() {
-    for membership in [
-        "4:cpu,memory:/a/b\n3:pids:/x\n0::/y\n",
-        "0::/y\n4:memory:/a/b\n",
-    ] {
+    for membership in ["4:cpu,memory:/a/b\n3:pids:/x\n0::/y\n", "0::/y\n4:memory:/a/b\n"] {
         let tree = host(membership);
         v1(&tree, "sys/fs/cgroup/memory/a/b", V1_UNLIMITED, 700, 50);
         v1(&tree, "sys/fs/cgroup/memory/a", 700, 700, 230);
-        v1(
-            &tree,
-            "sys/fs/cgroup/memory",
-            V1_UNLIMITED,
-            V1_UNLIMITED,
-            900,
-        );
+        v1(&tree, "sys/fs/cgroup/memory", V1_UNLIMITED, V1_UNLIMITED, 900);
         tree.write("sys/fs/cgroup/memory/release_agent", "");
         assert_eq!(cgroups(&tree), [(700, 500)]);
         tree.write("sys/fs/cgroup/memory/a/memory.use_hierarchy", "0\n");
@@ -128,10 +104,7 @@ fn version_1_has_the_controller_where_both_are_mounted() {
 #[test]
 fn a_container_sees_its_group_at_the_top_of_the_mount_and_a_hidden_parents_limit() {
     let tree = host("4:memory:/ecs/a\\x2db/job\n");
-    let overlay = format!(
-        "1 0 0:1 / / rw - overlay overlay lowerdir={}\n",
-        "/layer:".repeat(900)
-    );
+    let overlay = format!("1 0 0:1 / / rw - overlay overlay lowerdir={}\n", "/layer:".repeat(900));
     let cpu = "2 1 0:2 /ecs /sys/fs/cgroup/cpu ro - cgroup cgroup rw,cpu\n";
     let memory =
         "3 1 0:3 /ecs/a\\134x2db /sys/fs/cgroup/memory ro master:9 - cgroup cgroup rw,memory\n";
@@ -163,10 +136,7 @@ fn of_several_unusual_mounts_the_one_that_shows_most_is_used() {
 #[test]
 fn a_path_that_is_not_under_the_mount_means_its_top() {
     let tree = host("0::/kubepods/pod1/c\n");
-    tree.write(
-        "proc/self/mountinfo",
-        "1 0 0:1 / /sys/fs/cgroup rw - cgroup2 none rw\n",
-    );
+    tree.write("proc/self/mountinfo", "1 0 0:1 / /sys/fs/cgroup rw - cgroup2 none rw\n");
     v2(&tree, "sys/fs/cgroup", Some(256), None, 86);
     assert_eq!(cgroups(&tree), [(256, 200)]);
 }
@@ -178,10 +148,7 @@ fn a_process_outside_its_namespace_is_bound_only_by_groups_that_hold_it() {
     tree.write("proc/self/mountinfo", own);
     v2(&tree, "sys/fs/cgroup", Some(256), None, 30);
     assert_eq!(cgroups(&tree), []);
-    tree.write(
-        "proc/self/mountinfo",
-        format!("{own}2 0 0:1 /.. /host rw - cgroup2 none rw\n"),
-    );
+    tree.write("proc/self/mountinfo", format!("{own}2 0 0:1 /.. /host rw - cgroup2 none rw\n"));
     v2(&tree, "host/moved", Some(64), None, 30);
     assert_eq!(cgroups(&tree), [(64, 64)]);
 }
@@ -189,9 +156,7 @@ fn a_process_outside_its_namespace_is_bound_only_by_groups_that_hold_it() {
 #[test]
 fn without_proc_sysinfo_gives_the_ram_and_the_mount_a_containers_limit() {
     let tree = Tree::new();
-    let [(total, available)] = all(&tree)[..] else {
-        panic!("expected the machine alone")
-    };
+    let [(total, available)] = all(&tree)[..] else { panic!("expected the machine alone") };
     // SAFETY: `sysconf` has no preconditions.
     let [pages, page] =
         [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
@@ -218,8 +183,5 @@ fn this_machine_has_ram_and_no_limit_above_it() {
     each(|room| seen.push(room));
     println!("{seen:?}");
     assert!(seen[0].available > 0);
-    assert!(
-        seen.iter()
-            .all(|room| room.available <= room.limit && room.limit <= seen[0].limit)
-    );
+    assert!(seen.iter().all(|room| room.available <= room.limit && room.limit <= seen[0].limit));
 }

@@ -1,0 +1,73 @@
+//! Gathers the statistics, with no lock.
+//!
+//! The fast paths count no bytes. What is live is what arenas have handed out, less what the
+//! caches hold.
+
+use crate::node::placement::Site;
+use crate::node::settings::settings;
+use crate::node::{Arena, budget, fallback};
+use crate::report::{Fallback, NodeStats, Stats};
+use crate::sys::sync;
+use crate::thread::life::caches;
+use core::sync::atomic::Ordering::Relaxed;
+
+pub fn stats() -> Stats {
+    super::setup::ensure_from_outside();
+    let mut stats = Stats::default();
+    let mut held = 0;
+    for arena in Arena::all() {
+        let figures = figures_of(arena, &mut held);
+        match arena.site {
+            Site::On(node) => stats.add(&NodeStats { node: node.0, ..figures }),
+            Site::Spread => {
+                let homes = &settings().plan.homes;
+                homes
+                    .iter()
+                    .enumerate()
+                    .for_each(|(index, node)| stats.add(&figures.part(node, index, homes.len())));
+            }
+        }
+    }
+    // A cache may hold blocks of another node on their way home, and metadata is on no node's account.
+    stats.live = held.saturating_sub(stats.cached);
+    stats.resident = budget::charged();
+    stats.peak = budget::peak().max(stats.resident);
+    fallback::note(Fallback::NoMembarrier, sync::heavy_fence_refused());
+    Fallback::ALL
+        .into_iter()
+        .filter(|&it| fallback::is_in_force(it))
+        .for_each(|it| stats.add_fallback(it));
+    stats
+}
+
+/// Also adds what the arena has handed out to `all_held`.
+fn figures_of(arena: &'static Arena, all_held: &mut usize) -> NodeStats {
+    let counters = &arena.counters;
+    let mut figures = NodeStats {
+        resident: arena.resident(),
+        peak: counters.peak.load(Relaxed),
+        cached: arena.bytes_on_trays(),
+        idle: arena.total(|totals| &totals.idle),
+        stock: arena.total(|totals| &totals.stock),
+        prefaulted_by_workers: counters.prefaulted_by_workers.load(Relaxed),
+        prefaulted_by_helper: counters.prefaulted_by_helper.load(Relaxed),
+        purged: counters.purged.load(Relaxed),
+        purges: counters.purges.load(Relaxed),
+        spills: counters.spills.load(Relaxed),
+        cross_node_frees: counters.cross_node_frees.load(Relaxed),
+        ..NodeStats::default()
+    };
+    for cache in
+        caches().filter(|cache| cache.arena().is_some_and(|home| core::ptr::eq(home, arena)))
+    {
+        let misses = cache.small_misses.get();
+        figures.cached += cache.bytes();
+        figures.small_hits += cache.small_calls().saturating_sub(misses);
+        figures.small_misses += misses;
+        figures.chunk_hits += cache.chunk_hits.get();
+        figures.chunk_misses += cache.chunk_misses.get();
+    }
+    let held = arena.small_bytes() + counters.large.load(Relaxed);
+    *all_held += held;
+    NodeStats { live: held.saturating_sub(figures.cached), ..figures }
+}

@@ -1,0 +1,47 @@
+//! Prefaults ahead of demand.
+
+use crate::node::arena::{Purpose, Want};
+use crate::node::grow::Manner;
+use crate::node::{Arena, budget};
+use crate::policy::stock::Demand;
+use crate::policy::units::Pages;
+use crate::sys::clock;
+use core::sync::atomic::Ordering::Relaxed;
+
+/// Keeps one arena's stock between its marks.
+#[derive(Default)]
+pub struct Stockist {
+    demand: Demand,
+}
+
+impl Stockist {
+    /// Prefaults one step if the stock is short, and says whether it did.
+    pub fn restock(&mut self, arena: &'static Arena) -> bool {
+        let desk = &arena.desk;
+        let is_called = || desk.is_stocking.load(Relaxed) || desk.demand.load(Relaxed) > 0;
+        let Some(_chores) = is_called().then(|| arena.chores.lock()).filter(|_| is_called()) else {
+            return false;
+        };
+        let asked = desk.demand.swap(0, Relaxed);
+        self.demand.add(asked, clock::millis());
+        let marks = self.demand.marks(desk.request.load(Relaxed));
+        desk.low_mark.store(marks.low, Relaxed);
+        let is_short = arena.total(|totals| &totals.stock) + marks.step / 2 < marks.target;
+        let stocked =
+            is_short && has_room(arena, marks.step, marks.target) && prefault(arena, marks.step);
+        desk.is_stocking.store(stocked, Relaxed);
+        stocked
+    }
+}
+
+/// Whether a step, and then a whole stock more, stay clear of every limit.
+fn has_room(arena: &Arena, step: usize, target: usize) -> bool {
+    budget::remaining() > step + 2 * target
+        && budget::slack_after(step).to_prefault > target as isize
+        && arena.node_slack_after(step) > target as isize
+}
+
+fn prefault(arena: &'static Arena, bytes: usize) -> bool {
+    let (want, manner) = (Want::new(Pages::holding(bytes), Purpose::Stock), Manner::usual(true));
+    manner.prefault && arena.grow(want, manner).map(|run| run.shelve(Purpose::Stock)).is_ok()
+}

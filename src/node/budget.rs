@@ -1,0 +1,126 @@
+//! The one account of resident memory, the hard limit on it, and the system's room for more.
+
+use crate::node::fallback;
+use crate::node::settings::settings;
+use crate::policy::margins::{READING_LIFE, Slack, allowance};
+use crate::report::Fallback;
+use crate::sys::headroom::{self, Headroom};
+use crate::sys::{clock, memory};
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicIsize, AtomicU64, AtomicUsize};
+
+/// Why the heap could not grow.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Shortage {
+    /// The `limit` option.
+    Limit,
+    /// The kernel refused a mapping.
+    System,
+    /// This way of getting the memory does not apply, however much is given back.
+    Unsuitable,
+}
+
+static CHARGED: AtomicUsize = AtomicUsize::new(0);
+static PEAK: AtomicUsize = AtomicUsize::new(0);
+
+/// Resident pages and metadata, in bytes.
+pub fn charged() -> usize {
+    CHARGED.load(Relaxed)
+}
+
+pub fn peak() -> usize {
+    PEAK.load(Relaxed)
+}
+
+/// What is left under the limit.
+pub fn remaining() -> usize {
+    settings().options.limit.map_or(usize::MAX, |limit| limit.saturating_sub(charged()))
+}
+
+/// Charges `bytes`, unless that would pass the limit.
+pub fn charge(bytes: usize) -> Result<(), Shortage> {
+    let limit = settings().options.limit.unwrap_or(usize::MAX);
+    let add = |charged: usize| charged.checked_add(bytes).filter(|&sum| sum <= limit || bytes == 0);
+    CHARGED.fetch_update(Relaxed, Relaxed, add).map(drop).map_err(|_| Shortage::Limit)
+}
+
+/// Charges a few pages of metadata. They count against the limit, but are never refused.
+pub fn charge_metadata(bytes: usize) {
+    CHARGED.fetch_add(bytes, Relaxed);
+}
+
+pub fn refund(bytes: usize) {
+    CHARGED.fetch_sub(bytes, Relaxed);
+}
+
+/// Brings the peak up to date, once what was charged has really been obtained.
+pub fn note_peak() {
+    PEAK.fetch_max(charged(), Relaxed);
+}
+
+/// A figure that takes tens of microseconds to read from the system, and falls as the heap grows.
+///
+/// The fields are not updated together. A torn update costs one early or late reading.
+pub struct Gauge {
+    level: AtomicIsize,
+    allowance: AtomicIsize,
+    read_at: AtomicU64,
+}
+
+impl Gauge {
+    const fn new() -> Self {
+        Self {
+            level: AtomicIsize::new(0),
+            allowance: AtomicIsize::new(0),
+            read_at: AtomicU64::new(0),
+        }
+    }
+
+    /// The level that would be left after `bytes` more, read afresh if the last reading is spent.
+    pub fn after(&self, bytes: usize, read: impl FnOnce() -> isize) -> isize {
+        let (bytes, now) = (bytes.min(isize::MAX as usize / 2) as isize, clock::millis());
+        if self.allowance.fetch_sub(bytes, Relaxed) < bytes
+            || now.saturating_sub(self.read_at.load(Relaxed)) > READING_LIFE
+        {
+            let level = read();
+            self.level.store(level, Relaxed);
+            self.allowance.store(allowance(level) - bytes, Relaxed);
+            self.read_at.store(now, Relaxed);
+        }
+        self.level.fetch_sub(bytes, Relaxed).saturating_sub(bytes)
+    }
+
+    /// Makes the next caller read afresh.
+    pub fn expire(&self) {
+        self.allowance.store(-1, Relaxed);
+    }
+}
+
+static TO_PREFAULT: Gauge = Gauge::new();
+static TO_KEEP: AtomicIsize = AtomicIsize::new(0);
+
+/// Reads the slack under every limit that is not the heap's own.
+pub fn read_slack() -> Slack {
+    let mut slack = Slack::UNLIMITED;
+    let mut narrow = |room: Headroom| slack = slack.within(room.limit, room.available);
+    let addresses = memory::address_space_limit()
+        .map(|limit| Headroom { limit, available: limit.saturating_sub(charged()) });
+    addresses.into_iter().chain(settings().plan.confinement()).for_each(&mut narrow);
+    headroom::each(narrow);
+    TO_KEEP.store(slack.to_keep, Relaxed);
+    fallback::note(Fallback::NearLimit, slack.to_prefault < 0);
+    slack
+}
+
+/// The slack that would be left if the heap grew by `bytes` and all of them were touched.
+pub fn slack_after(bytes: usize) -> Slack {
+    let to_prefault = TO_PREFAULT.after(bytes, || read_slack().to_prefault);
+    let bytes = bytes.min(isize::MAX as usize / 2) as isize;
+    Slack { to_prefault, to_keep: TO_KEEP.load(Relaxed).saturating_sub(bytes) }
+}
+
+/// Whether the system was near a limit when last asked.
+#[inline]
+pub fn is_near_limit() -> bool {
+    fallback::is_in_force(Fallback::NearLimit)
+}

@@ -1,0 +1,32 @@
+//! Per-node arenas: all the memory that no thread holds.
+//!
+//! An [`Arena`] owns [regions](region) of address space. It hands out [`Run`]s of pages that are
+//! resident already (`arena`), makes more when there are none (`grow`, `mapping`) and gives idle
+//! ones back (`purge`). Its [shards](shard) cut runs into [spans](span) of small blocks. Which
+//! arena a thread uses is a matter of [`placement`], and whether it may grow, of the [`budget`].
+//!
+//! Locks are taken in this order: an arena's chores, its mapping, a tray, a shard, a region, the
+//! permanent memory. No system call runs under the lock of a shard or a region.
+
+#![allow(unsafe_code)]
+
+pub mod arena;
+pub mod budget;
+pub mod desk;
+pub mod fallback;
+pub mod giant;
+pub mod grow;
+mod mapping;
+pub mod permanent;
+pub mod placement;
+pub mod purge;
+pub mod region;
+pub mod run;
+pub mod settings;
+mod settle;
+pub mod shard;
+mod span;
+pub mod tray;
+
+pub use arena::Arena;
+pub use run::Run;

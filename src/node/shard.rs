@@ -1,0 +1,222 @@
+//! A shard: some of an arena's spans, under one lock.
+//!
+//! Each thread takes its small blocks from one shard, which it has to itself while there are no
+//! more threads than shards. A block always returns to the shard that it came from. So threads
+//! rarely meet at a lock or on a cache line, and no block is reused on the wrong node.
+
+use crate::node::arena::Want;
+use crate::node::desk::announce_idle_memory;
+use crate::node::permanent::Link;
+use crate::node::region::Tag;
+use crate::node::settings::settings;
+use crate::node::span::{Span, SpanList};
+use crate::node::tray::Trays;
+use crate::node::{Arena, Run, permanent};
+use crate::policy::class::Class;
+use crate::sys::clock;
+use crate::sys::lock::{Hold, Lock};
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+pub const SHARDS_PER_ARENA: usize = 64;
+
+/// Whom a shard serves. Threads share the remaining ones.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Client {
+    /// The heap itself, whose blocks so stay apart from the program's.
+    Heap = 0,
+    /// Threads without a cache, such as those that are ending.
+    Direct = 1,
+    /// `OnNode`, whose spans are never spilled ones.
+    #[cfg(feature = "allocator-api2")]
+    Bound = 2,
+}
+
+const FIRST_FOR_THREADS: usize = 3;
+
+pub struct Shard {
+    lists: Lock<[SpanList; Class::COUNT]>,
+    /// What the tags of its spans say. Never zero.
+    pub number: u16,
+    /// The bytes of its blocks that the program or a thread's cache holds.
+    held: AtomicUsize,
+    /// How many threads use it.
+    threads: AtomicUsize,
+    pub(super) trays: Link<Trays>,
+}
+
+impl Arena {
+    fn shard_at(&self, index: usize) -> Option<&'static Shard> {
+        let link = &self.shards[index];
+        link.get().or_else(|| {
+            let _guard = self.mapping.lock();
+            if link.get().is_none() {
+                // SAFETY: zeroes are an open lock around empty lists, and integers.
+                let shard = unsafe { permanent::zeroed::<Shard>() }?;
+                shard.number = self.number * SHARDS_PER_ARENA as u16 + index as u16;
+                link.set(shard);
+            }
+            link.get()
+        })
+    }
+
+    pub fn shard_for(&self, client: Client) -> Option<&'static Shard> {
+        self.shard_at(client as usize)
+    }
+
+    /// Joins the shard that has the fewest threads. Each shard keeps a partly used span of each
+    /// class, so there are only twice as many as can be busy at once.
+    pub fn join_shard(&self) -> Option<&'static Shard> {
+        let count = (2 * settings().cpus.len()).clamp(8, SHARDS_PER_ARENA - FIRST_FOR_THREADS);
+        let threads = |&index: &usize| {
+            self.shards[index].get().map_or(0, |shard| shard.threads.load(Relaxed))
+        };
+        loop {
+            let index = (FIRST_FOR_THREADS..FIRST_FOR_THREADS + count).min_by_key(threads)?;
+            let (seen, shard) = (threads(&index), self.shard_at(index)?);
+            // Threads that start together all pick the same shard, and all but one pick again.
+            let is_least =
+                (FIRST_FOR_THREADS..FIRST_FOR_THREADS + count).all(|other| threads(&other) >= seen);
+            if is_least && shard.threads.compare_exchange(seen, seen + 1, Relaxed, Relaxed).is_ok()
+            {
+                return Some(shard);
+            }
+        }
+    }
+
+    pub(super) fn shards(&self) -> impl Iterator<Item = &'static Shard> {
+        self.shards.iter().filter_map(|link| link.get())
+    }
+
+    pub(super) fn shards_of_threads(&self) -> impl Iterator<Item = &'static Shard> {
+        self.shards[FIRST_FOR_THREADS..].iter().map_while(|link| link.get())
+    }
+
+    /// The bytes of small blocks that the program or a thread's cache holds.
+    pub fn small_bytes(&self) -> usize {
+        let of_program =
+            self.shards[Client::Direct as usize..].iter().filter_map(|link| link.get());
+        of_program.map(|shard| shard.held.load(Relaxed)).sum()
+    }
+}
+
+impl Shard {
+    #[inline]
+    fn numbered(number: u16) -> Option<&'static Self> {
+        let number = usize::from(number);
+        Arena::numbered(number / SHARDS_PER_ARENA)?.shards[number % SHARDS_PER_ARENA].get()
+    }
+
+    /// Whether the shard with this number belongs to the same arena as that with `other`.
+    #[inline]
+    pub fn same_arena(number: u16, other: u16) -> bool {
+        usize::from(number ^ other) < SHARDS_PER_ARENA
+    }
+
+    pub(super) fn lock(&self) -> &dyn Hold {
+        &self.lists
+    }
+
+    /// Undoes [`Arena::join_shard`].
+    pub fn leave(&self) {
+        self.threads.fetch_sub(1, Relaxed);
+    }
+
+    /// Fills `slots` from its end backwards with blocks of `class`, and returns how many it got.
+    /// It uses the `offered` run and resident pages of `arena`, and never grows the heap.
+    pub fn take(
+        &self,
+        arena: &Arena,
+        class: Class,
+        slots: &[AtomicUsize],
+        mut offered: Option<Run>,
+    ) -> usize {
+        let mut lists = self.lists.lock();
+        let (list, mut left) = (&mut lists[class.index()], slots.len());
+        // An offered run goes first, so that it is never left as an empty span.
+        while left > 0 {
+            let listed = list.first().filter(|_| offered.is_none());
+            let span = match listed {
+                Some(span) => span,
+                None => {
+                    let fresh = || arena.take(Want::span(class));
+                    let Some(run) = offered.take().or_else(fresh) else {
+                        break;
+                    };
+                    let span = Span::new(run, class, self.number);
+                    list.push(span);
+                    span
+                }
+            };
+            left -= span.take(&slots[..left]);
+            if span.is_full() {
+                list.remove(span);
+            }
+        }
+        let count = slots.len() - left;
+        self.held.store(self.held.load(Relaxed) + count * class.size(), Relaxed);
+        count
+    }
+
+    /// Frees those `blocks` that are this shard's. Moves the others to the front. Returns how many
+    /// those are, and the bytes freed.
+    ///
+    /// # Safety
+    /// As for [`send_home`].
+    #[inline]
+    unsafe fn put(&self, blocks: &[AtomicUsize]) -> (usize, usize) {
+        let mut lists = self.lists.lock();
+        let (mut done, mut others, mut bytes, mut now) = (0, 0, 0, None);
+        while let Some(block) = blocks.get(done).map(|slot| slot.load(Relaxed)) {
+            // SAFETY: the block is in a span.
+            let tag = unsafe { Tag::of(block) };
+            if tag.owner.load(Relaxed) != self.number {
+                blocks[others].store(block, Relaxed);
+                (done, others) = (done + 1, others + 1);
+                continue;
+            }
+            // SAFETY: the block is in use, and its shard is this one.
+            let span = unsafe { Span::of(block, tag) };
+            let (was_full, count) = (span.is_full(), span.put(&blocks[done..]));
+            (done, bytes) = (done + count.max(1), bytes + count * span.size());
+            if was_full {
+                lists[span.class().index()].push(span);
+            }
+            if span.is_empty() {
+                lists[span.class().index()].remove(span);
+                // SAFETY: the span is on no list, and no block of it is left to lead here.
+                let run = unsafe { span.dissolve() };
+                run.region().lock().put(run, *now.get_or_insert_with(clock::millis));
+            }
+        }
+        self.held.store(self.held.load(Relaxed) - bytes, Relaxed);
+        drop(lists);
+        if now.is_some() {
+            announce_idle_memory();
+        }
+        (others, bytes)
+    }
+}
+
+/// Frees small blocks of any classes and shards, taking each shard's lock once. `from` is the
+/// arena of the thread that freed them. Returns their bytes, and leaves the slots in disorder.
+///
+/// # Safety
+/// The blocks are in use, and the caller's to free.
+pub unsafe fn send_home(mut blocks: &[AtomicUsize], from: &Arena) -> usize {
+    let mut freed = 0;
+    while let Some(first) = blocks.first() {
+        // SAFETY: the block is in a span.
+        let owner = unsafe { Tag::of(first.load(Relaxed)) }.owner.load(Relaxed);
+        let Some(shard) = Shard::numbered(owner) else {
+            break;
+        };
+        // SAFETY: as the caller promises.
+        let (others, bytes) = unsafe { shard.put(blocks) };
+        freed += bytes;
+        if usize::from(owner) / SHARDS_PER_ARENA != usize::from(from.number) {
+            from.counters.cross_node_frees.fetch_add((blocks.len() - others) as u64, Relaxed);
+        }
+        blocks = &blocks[..others];
+    }
+    freed
+}

@@ -1,0 +1,74 @@
+//! How far the heap stays from a limit that is not its own: RAM, a cgroup, `ulimit -v`, a node.
+
+use super::units::{CHUNK_MAX, GIB, MIB};
+
+/// How many more bytes can be used before each margin is entered. Negative inside it.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub struct Slack {
+    /// Until prefaulting and huge pages stop. They can make resident what a program never touches,
+    /// so they stop early and leave the rest for what it does touch.
+    pub to_prefault: isize,
+    /// Until free memory is given back at once.
+    pub to_keep: isize,
+}
+
+impl Slack {
+    pub const UNLIMITED: Self = Self { to_prefault: isize::MAX, to_keep: isize::MAX };
+
+    /// This slack, narrowed by one more limit.
+    pub fn within(self, limit: usize, available: usize) -> Self {
+        let beyond = |margin: usize| available.min(isize::MAX as usize) as isize - margin as isize;
+        Self {
+            to_prefault: self.to_prefault.min(beyond((limit / 3).min(6 * GIB))),
+            to_keep: self.to_keep.min(beyond((limit / 8).min(2 * GIB))),
+        }
+    }
+
+    /// How long the rest of the machine needs to use up the slack, in milliseconds, if it fills
+    /// huge pages at 16 MiB a millisecond.
+    pub fn safe_for(self) -> u64 {
+        (self.to_keep.max(0) as usize / (16 * MIB)).max(5) as u64
+    }
+}
+
+/// How much the heap may grow on one reading of `slack`. Others use the same memory meanwhile.
+pub fn allowance(slack: isize) -> isize {
+    (slack / 4).clamp(2 * MIB as isize, 256 * MIB as isize)
+}
+
+/// A reading this old, in milliseconds, is taken again whatever is left of its allowance.
+pub const READING_LIFE: u64 = 100;
+
+/// What a node has left above the point where the kernel starts to spill by itself.
+pub fn node_slack(total: usize, available: usize) -> isize {
+    available as isize - (total / 64).clamp(CHUNK_MAX, GIB).min(total / 4) as isize
+}
+
+/// How much to map beyond a request, so that calls that lock the address space stay rare.
+pub fn map_ahead(mapped: usize) -> usize {
+    (mapped / 2).min(GIB)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prefaulting_stops_before_keeping_does() {
+        let at = |available| Slack::UNLIMITED.within(2 * GIB, available);
+        assert!(at(GIB).to_prefault > 0);
+        assert!(at(GIB / 2).to_prefault < 0 && at(GIB / 2).to_keep > 0);
+        assert!(at(GIB / 8).to_keep < 0);
+    }
+
+    #[test]
+    fn the_tightest_limit_decides() {
+        let cgroup = Slack::UNLIMITED.within(GIB, 100 * MIB);
+        assert_eq!(cgroup.within(1024 * GIB, 900 * GIB), cgroup);
+    }
+
+    #[test]
+    fn a_large_machine_is_not_tight_when_mostly_used() {
+        assert!(Slack::UNLIMITED.within(1024 * GIB, 50 * GIB).to_prefault > 0);
+    }
+}

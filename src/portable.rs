@@ -1,0 +1,72 @@
+//! What stands in for the heap where there is no Linux: the system allocator, on a single node.
+
+#![allow(unsafe_code)]
+
+use crate::{Config, Error, Stats};
+use std::alloc::{GlobalAlloc, Layout, System};
+
+#[inline]
+pub unsafe fn allocate(layout: Layout, _: &Config) -> *mut u8 {
+    // SAFETY: the caller keeps `GlobalAlloc`'s contract.
+    unsafe { System.alloc(layout) }
+}
+
+#[inline]
+pub unsafe fn allocate_zeroed(layout: Layout, _: &Config) -> *mut u8 {
+    // SAFETY: the caller keeps `GlobalAlloc`'s contract.
+    unsafe { System.alloc_zeroed(layout) }
+}
+
+#[inline]
+pub unsafe fn free(block: *mut u8, layout: Layout) {
+    // SAFETY: the caller keeps `GlobalAlloc`'s contract.
+    unsafe { System.dealloc(block, layout) }
+}
+
+#[inline]
+pub unsafe fn reallocate(block: *mut u8, old: Layout, size: usize, _: &Config) -> *mut u8 {
+    // SAFETY: the caller keeps `GlobalAlloc`'s contract.
+    unsafe { System.realloc(block, old, size) }
+}
+
+pub fn stats() -> Stats {
+    Stats::default()
+}
+
+pub fn reserve(_bytes: usize) -> Result<(), Error> {
+    Ok(())
+}
+
+pub fn trim() {}
+
+pub fn node_of(_address: usize) -> Option<u32> {
+    None
+}
+
+#[cfg(feature = "allocator-api2")]
+pub mod on_node {
+    use super::{Error, GlobalAlloc, Layout, System};
+
+    pub use super::free;
+
+    pub fn check(node: u32) -> Result<(), Error> {
+        if node == 0 { Ok(()) } else { Err(Error::NoSuchNode { node, available: vec![0] }) }
+    }
+
+    pub unsafe fn allocate(_node: u32, layout: Layout, zeroed: bool) -> *mut u8 {
+        // SAFETY: the caller keeps `GlobalAlloc`'s contract.
+        unsafe { if zeroed { System.alloc_zeroed(layout) } else { System.alloc(layout) } }
+    }
+
+    pub unsafe fn reallocate(node: u32, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
+        // SAFETY: the caller keeps `GlobalAlloc`'s contract. The copy fits both blocks.
+        unsafe {
+            let moved = allocate(node, new, false);
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(block, old.size().min(new.size()));
+                free(block, old);
+            }
+            moved
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! What the heap tells its user: plain data, the same on every system.
+
+mod error;
+mod fallback;
+mod stats;
+
+pub use error::Error;
+pub use fallback::Fallback;
+pub use stats::{NodeStats, Stats};

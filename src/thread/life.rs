@@ -1,0 +1,151 @@
+//! How a thread gets a cache, moves it to another node, and gives it up.
+//!
+//! Caches are never freed. One whose thread has ended waits for the next thread.
+
+use crate::node::Arena;
+use crate::node::permanent::{self, Link};
+use crate::node::settings::settings;
+use crate::sys::lock::{Hold, Lock};
+use crate::sys::sync::AtomicU32;
+use crate::sys::thread::ExitHook;
+use crate::thread::cache::Cache;
+use crate::thread::local::{self, ENDED, NO_CACHE};
+use crate::thread::{small, sweep};
+use core::ffi::c_void;
+use core::sync::atomic::Ordering::Relaxed;
+use std::sync::OnceLock;
+
+/// A thread that has only freed gets a cache after this many blocks. The C library frees a few
+/// after the last exit hook has run, and a cache made then would never be given up.
+const UNCACHED_FREES: u32 = 8;
+
+static ALL: Link<Cache> = Link::new();
+static VACANT: Link<Cache> = Link::new();
+static REGISTRY: Lock<()> = Lock::with_state(AtomicU32::new(0));
+static EXIT_HOOK: OnceLock<Option<ExitHook>> = OnceLock::new();
+
+/// Lets threads have caches. Without a key for the exit hook, they all go without.
+pub fn prepare() {
+    EXIT_HOOK.get_or_init(|| ExitHook::new(on_exit));
+}
+
+/// Every cache, in use or not.
+pub fn caches() -> impl Iterator<Item = &'static Cache> {
+    ALL.chain(|cache| &cache.next)
+}
+
+/// Visits every lock of this layer, in the order in which they are taken.
+pub fn each_lock(mut visit: impl FnMut(&'static dyn Hold)) {
+    visit(sweep::lock());
+    visit(&REGISTRY);
+    caches().for_each(|cache| visit(&cache.lock));
+}
+
+impl Cache {
+    /// This thread's cache, drawing on the node that the thread is on now.
+    #[inline]
+    pub(super) fn for_allocating() -> Option<&'static Self> {
+        let Some(cache) = Self::attached() else {
+            return Self::attach();
+        };
+        if cache.has_moved() {
+            cache.follow();
+        }
+        Some(cache)
+    }
+
+    #[inline]
+    pub(super) fn for_freeing() -> Option<&'static Self> {
+        Self::attached().or_else(|| {
+            let frees = local::with(|local| {
+                local.uncached_frees.replace(local.uncached_frees.get().saturating_add(1))
+            });
+            (frees >= UNCACHED_FREES).then(Self::attach).flatten()
+        })
+    }
+
+    #[inline]
+    pub(super) fn has_moved(&self) -> bool {
+        self.roams.load(Relaxed) && self.is_away()
+    }
+
+    #[inline(never)]
+    fn is_away(&self) -> bool {
+        self.arena().is_some_and(|arena| arena.site != settings().plan.current_site())
+    }
+
+    /// Sends everything home, and draws on the thread's new node from now on.
+    #[cold]
+    fn follow(&self) {
+        Self::empty_own();
+        let before = self.shard.get();
+        if self.join().is_some() {
+            before.inspect(|shard| shard.leave());
+        }
+    }
+
+    /// Makes an empty cache draw on the calling thread's arena.
+    fn join(&self) -> Option<()> {
+        let arena = Arena::current()?;
+        let shard = arena.join_shard()?;
+        let _guard = self.lock.lock();
+        self.arena.set(arena);
+        self.shard.set(shard);
+        self.owner.store(shard.number, Relaxed);
+        self.roams.store(settings().plan.follows_threads(), Relaxed);
+        Some(())
+    }
+
+    #[cold]
+    fn attach() -> Option<&'static Self> {
+        let has_ended = local::with(|local| local.uncached_frees.get() == ENDED);
+        let hook = EXIT_HOOK.get()?.filter(|_| !has_ended)?;
+        let cache = Self::vacant()?;
+        if cache.join().is_none() {
+            cache.vacate();
+            return None;
+        }
+        // Setting the hook may allocate, which finds the cache in place.
+        local::with(|local| local.cache.set(cache));
+        if !hook.set(cache) {
+            Self::detach();
+        }
+        Self::attached()
+    }
+
+    fn vacant() -> Option<&'static Self> {
+        let _guard = REGISTRY.lock();
+        VACANT.take_first(|cache| &cache.next_vacant).or_else(|| {
+            // SAFETY: all zeroes is a cache that nobody uses.
+            let cache: &Self = unsafe { permanent::zeroed() }?;
+            ALL.prepend(cache, |cache| &cache.next);
+            Some(cache)
+        })
+    }
+
+    fn vacate(&'static self) {
+        let _guard = REGISTRY.lock();
+        VACANT.prepend(self, |cache| &cache.next_vacant);
+    }
+
+    /// Gives up this thread's cache. Whatever it allocates later goes straight to an arena.
+    fn detach() {
+        let Some(cache) = Self::attached() else {
+            return;
+        };
+        Self::empty_own();
+        // SAFETY: this thread is the owner, and has just emptied the bins.
+        unsafe { small::free_stacks(cache) };
+        local::with(|local| {
+            local.cache.set(&NO_CACHE);
+            local.uncached_frees.set(ENDED);
+        });
+        cache.reach.iter().for_each(|reach| reach.store(0, Relaxed));
+        cache.shard.get().inspect(|shard| shard.leave());
+        cache.vacate();
+    }
+}
+
+extern "C" fn on_exit(_cache: *mut c_void) {
+    Cache::detach();
+}

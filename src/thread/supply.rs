@@ -1,0 +1,164 @@
+//! Where pages come from when an arena has no resident ones that fit.
+//!
+//! In order: what other threads hold idle, fresh pages on the node, fresh pages on the nearest
+//! node with room, and at a limit whatever can be freed anywhere.
+
+use crate::node::arena::{Purpose, Want};
+use crate::node::budget::{self, Shortage};
+use crate::node::giant::Giant;
+use crate::node::grow::Manner;
+use crate::node::purge::{self, Scope};
+use crate::node::settings::{self, settings};
+use crate::node::{Arena, Run};
+use crate::policy::units::{CHUNK_MAX, FRAME, GIB, Pages};
+use crate::thread::sweep;
+use core::alloc::Layout;
+use core::sync::atomic::Ordering::Relaxed;
+
+/// How far a request may go.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Reach {
+    /// To this arena, without emptying every cache, since the caller can do without.
+    Easy,
+    /// To this arena.
+    Here,
+    /// To the nearest arena whose node has room.
+    Nearest,
+}
+
+/// Gets a run. The caller holds no lock.
+pub fn obtain(arena: &'static Arena, want: Want, reach: Reach) -> Result<Run, Shortage> {
+    let resident = arena.take(want).or_else(|| arena.take_from_nursery(want));
+    let swept =
+        || sweep::before_growth(arena, want.pages.bytes()).then(|| arena.take(want)).flatten();
+    match resident.or_else(swept) {
+        Some(run) => Ok(run),
+        None if reach == Reach::Easy => grow(arena, want, reach),
+        None => insist(want.pages.bytes(), || {
+            arena.take(want).map_or_else(|| grow(arena, want, reach), Ok)
+        }),
+    }
+}
+
+fn grow(home: &'static Arena, want: Want, reach: Reach) -> Result<Run, Shortage> {
+    let bytes = want.pages.bytes();
+    if make_room_on(home, bytes) {
+        return grow_in(home, want);
+    }
+    let spilled =
+        (reach == Reach::Nearest).then(|| home.neighbours()).into_iter().flatten().find_map(
+            |arena| {
+                let fresh = || make_room_on(arena, bytes).then(|| grow_in(arena, want));
+                arena.take(want).map(Ok).or_else(fresh)
+            },
+        );
+    match spilled {
+        Some(result) => result.inspect(|_| _ = home.counters.spills.fetch_add(1, Relaxed)),
+        // The kernel may yet find room, or reclaim some.
+        None => home.grow(want, Manner::SPARING),
+    }
+}
+
+fn grow_in(arena: &'static Arena, want: Want) -> Result<Run, Shortage> {
+    let manner = manner_for(want.pages.bytes(), want.is_dense());
+    match arena.grow(want, manner) {
+        // What does not fit as whole huge pages may fit page by page.
+        Err(Shortage::Limit) if manner.huge && want.pages.bytes() <= budget::remaining() => {
+            arena.grow(want, Manner::SPARING)
+        }
+        result => result,
+    }
+}
+
+/// Gives back free pages that keep `bytes` from fitting on the arena's node, and says whether the
+/// node has room. A large block needs room only for its start: the kernel spills the rest.
+fn make_room_on(arena: &'static Arena, bytes: usize) -> bool {
+    let mut slack = arena.node_slack_after(bytes);
+    if slack < 0 {
+        slack += arena.purge(Scope::All, slack.unsigned_abs()) as isize;
+    }
+    slack.saturating_add_unsigned(bytes.saturating_sub(CHUNK_MAX)) >= 0
+}
+
+/// How to treat `bytes` of fresh pages. Near a limit, this first gives back free ones.
+fn manner_for(bytes: usize, dense: bool) -> Manner {
+    let slack = budget::slack_after(bytes);
+    if slack.to_keep < 0 {
+        purge::anywhere(slack.to_keep.unsigned_abs());
+    }
+    if slack.to_prefault < 0 { Manner::SPARING } else { Manner::usual(dense) }
+}
+
+/// Maps a block that no region could hold.
+pub fn giant(arena: &'static Arena, layout: Layout) -> Result<usize, Shortage> {
+    // Mapping comes first, so that a request that is bound to fail does not cost the free pages.
+    let address = insist(layout.size(), || Giant::map(arena, layout.size(), layout.align()))?;
+    make_room_on(arena, layout.size());
+    Giant::at(address).inspect(|giant| giant.advise(manner_for(layout.size(), false)));
+    Ok(address)
+}
+
+/// Repeats an `attempt` to get `bytes`, emptying every cache and giving back free pages in between,
+/// for as long as that can help.
+pub fn insist<T>(
+    bytes: usize,
+    mut attempt: impl FnMut() -> Result<T, Shortage>,
+) -> Result<T, Shortage> {
+    /// Other threads may take what was freed, so a few rounds are allowed.
+    const ROUNDS: usize = 8;
+    let mut result = attempt();
+    for round in 0..ROUNDS {
+        let purging_helps = match result {
+            Err(Shortage::Limit)
+                if settings().options.limit.is_some_and(|limit| bytes <= limit) =>
+            {
+                true
+            }
+            Err(Shortage::System) => settings::addresses_are_scarce(),
+            _ => break,
+        };
+        sweep::everything();
+        result = attempt();
+        if result.is_ok() || !purging_helps {
+            break;
+        }
+        let purged = purge::anywhere(if round == 0 { bytes } else { usize::MAX });
+        if matches!(result, Err(Shortage::System)) {
+            Arena::all().for_each(Arena::unmap_cold);
+        }
+        result = attempt();
+        if purged == 0 && round > 0 {
+            break;
+        }
+    }
+    result
+}
+
+/// Makes sure that `arena` has `bytes` of resident free pages, which decay will leave alone.
+pub fn reserve(arena: &'static Arena, bytes: usize) -> Result<(), Shortage> {
+    if settings().options.limit.is_some_and(|limit| bytes > limit) {
+        return Err(Shortage::Limit);
+    }
+    // Prefaulting past a limit would end in the OOM killer rather than in an error.
+    let missing = bytes.saturating_sub(arena.total(|totals| &totals.idle));
+    if missing > 0 && usize::try_from(budget::read_slack().to_keep).unwrap_or(0) < missing {
+        return Err(Shortage::System);
+    }
+    reserve_in_pieces(arena, bytes)
+}
+
+fn reserve_in_pieces(arena: &'static Arena, bytes: usize) -> Result<(), Shortage> {
+    if bytes == 0 {
+        return Ok(());
+    }
+    let (piece, manner) =
+        (bytes.min(8 * GIB), Manner { huge: settings::wants_huge_pages(), prefault: true });
+    let take =
+        |bytes: usize| arena.grow(Want::new(Pages::holding(bytes), Purpose::Reserve), manner);
+    // The extra frame is for the small blocks that the program allocates between its large ones.
+    let run = take(piece + FRAME).or_else(|_| insist(piece, || take(piece)))?;
+    // This piece is held meanwhile, or the next would be the same pages.
+    let rest = reserve_in_pieces(arena, bytes - piece);
+    run.shelve(if rest.is_ok() { Purpose::Reserve } else { Purpose::Stock });
+    rest
+}
