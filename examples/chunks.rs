@@ -1,0 +1,44 @@
+//! The main job: threads allocate 128 chunks of 8 MiB, fill them and keep them.
+//!
+//!     cargo run --release --example chunks
+//!
+//! Five ways of getting the memory take turns, each run in a fresh process. The workload itself
+//! is in `src/bin/numaheap/bench/chunks.rs`; `numaheap scale` runs it at other sizes.
+
+#[cfg(target_os = "linux")]
+#[path = "../src/bin/numaheap/bench/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "shared with `numaheap scale`")]
+mod bench;
+#[cfg(target_os = "linux")]
+#[path = "../src/sys/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "shared with the library")]
+mod sys;
+
+#[cfg(target_os = "linux")]
+fn main() -> bench::Result<()> {
+    use bench::{Contest, Method, Work, Workload};
+
+    const RUNS: usize = 5;
+
+    bench::serve_trial();
+    println!("128 chunks of 8 MiB, allocated, filled and kept; medians of {RUNS} runs.");
+    println!("The floor fills huge pages that are already resident. `reserve` is not timed.");
+    bench::caveats().iter().for_each(|line| println!("{line}"));
+
+    for threads in bench::thread_counts(std::thread::available_parallelism()?.get()) {
+        let contest = Contest {
+            work: Work { workload: Workload::Chunks, chunk: 8 << 20, count: 128, threads },
+            methods: &Method::ALL,
+            runs: RUNS,
+            nodes: None,
+        };
+        println!("\n{threads} thread{}", if threads == 1 { "" } else { "s" });
+        print!("{}", bench::table(&contest.run()?));
+    }
+    Ok(())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn main() {
+    eprintln!("Nothing to compare: on this system numaheap is the system allocator.");
+}

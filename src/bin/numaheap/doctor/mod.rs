@@ -1,0 +1,138 @@
+//! `numaheap doctor`: what the machine is set to do, and then what it really does.
+//!
+//! Each check gives a [`Section`]: lines for people, the same facts for programs, and findings.
+//! A finding always comes with a command. The doctor only reads, and never runs one.
+
+mod gpus;
+mod limits;
+mod pages;
+mod placement;
+mod probe;
+
+use serde_json::{Value, json};
+
+use crate::Result;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print JSON instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+struct Section {
+    /// The section's name in JSON.
+    key: &'static str,
+    title: &'static str,
+    facts: Value,
+    lines: Vec<String>,
+    findings: Vec<Finding>,
+}
+
+struct Finding {
+    severity: Severity,
+    text: String,
+    /// A shell command, where `PROGRAM` stands for the user's own.
+    fix: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Severity {
+    /// It matters to some programs only.
+    Note,
+    /// numaheap won't get the pages that it asks for.
+    Problem,
+}
+
+impl Section {
+    fn new(key: &'static str, title: &'static str) -> Self {
+        Self { key, title, facts: Value::Null, lines: Vec::new(), findings: Vec::new() }
+    }
+
+    fn say(&mut self, line: impl Into<String>) {
+        self.lines.push(line.into());
+    }
+
+    fn note(&mut self, text: impl Into<String>, fix: impl Into<String>) {
+        self.find(Severity::Note, text.into(), fix.into());
+    }
+
+    fn problem(&mut self, text: impl Into<String>, fix: impl Into<String>) {
+        self.find(Severity::Problem, text.into(), fix.into());
+    }
+
+    fn find(&mut self, severity: Severity, text: String, fix: String) {
+        self.findings.push(Finding { severity, text, fix });
+    }
+}
+
+impl Severity {
+    fn word(self) -> &'static str {
+        match self {
+            Self::Note => "note",
+            Self::Problem => "problem",
+        }
+    }
+}
+
+pub fn main(arguments: &Arguments) -> Result<()> {
+    let sections = [
+        placement::nodes(),
+        placement::policy(),
+        placement::balancing(),
+        pages::transparent(),
+        pages::pools(),
+        limits::memory(),
+        limits::locking(),
+        gpus::list(),
+        probe::variables(),
+        probe::allocate(),
+    ];
+    match arguments.json {
+        true => println!("{:#}", to_json(&sections)),
+        false => print(&sections),
+    }
+    Ok(())
+}
+
+fn problems(sections: &[Section]) -> usize {
+    let findings = sections.iter().flat_map(|section| &section.findings);
+    findings.filter(|finding| finding.severity == Severity::Problem).count()
+}
+
+fn print(sections: &[Section]) {
+    for section in sections {
+        let mut title = section.title;
+        for line in &section.lines {
+            println!("{:<16}{line}", std::mem::take(&mut title));
+        }
+        for finding in &section.findings {
+            let label = format!("{}:", finding.severity.word());
+            println!("{label:>15} {}\n{:>15} {}", finding.text, "fix:", finding.fix);
+        }
+    }
+    match problems(sections) {
+        0 => println!("\nNo problems found."),
+        1 => println!("\n1 problem found."),
+        count => println!("\n{count} problems found."),
+    }
+}
+
+fn to_json(sections: &[Section]) -> Value {
+    let mut report = json!({ "version": env!("CARGO_PKG_VERSION") });
+    let mut findings = Vec::new();
+    for section in sections {
+        report[section.key] = section.facts.clone();
+        findings.extend(section.findings.iter().map(|finding| {
+            json!({
+                "section": section.key,
+                "severity": finding.severity.word(),
+                "text": finding.text,
+                "fix": finding.fix,
+            })
+        }));
+    }
+    report["findings"] = findings.into();
+    report["problems"] = problems(sections).into();
+    report
+}

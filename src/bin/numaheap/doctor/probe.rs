@@ -1,0 +1,157 @@
+//! The real test: on each node a thread takes chunks from numaheap and fills them, and the kernel
+//! says what it got.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::collections::BTreeMap;
+use std::{env, slice, thread};
+
+use numaheap::{HugePages, NumaHeap};
+use serde_json::{Value, json};
+
+use super::{Section, pages, placement};
+use crate::bench::account::{self, Filled};
+use crate::bench::{self, Size, percent};
+use crate::sys::ids::{CpuSet, NodeSet};
+use crate::sys::numa::{self, Policy};
+use crate::sys::topology::{Node, Topology};
+use crate::{parse, sys};
+
+const CHUNK: usize = 8 << 20;
+
+/// Chunks for each node: enough to dwarf the heap's first few MiB, which are small pages.
+const CHUNKS: usize = 8;
+
+/// The least share of huge or well-placed pages that passes.
+const GOOD_SHARE: f64 = 0.9;
+
+/// The variables, which apply to the probe as they would to a program.
+pub fn variables() -> Section {
+    let mut section = Section::new("variables", "Variables");
+    let text = |it: std::ffi::OsString| it.to_string_lossy().into_owned();
+    let ours: BTreeMap<_, _> = env::vars_os()
+        .map(|(name, value)| (text(name), text(value)))
+        .filter(|(name, _)| name.starts_with("NUMAHEAP_"))
+        .collect();
+    for (name, value) in &ours {
+        section.say(format!("{}={value:?}", name.escape_debug()));
+    }
+    if ours.is_empty() {
+        section.say("no NUMAHEAP_ variable is set");
+    }
+    section.facts = json!(ours);
+    section
+}
+
+pub fn allocate() -> Section {
+    let mut section = Section::new("probe", "Real pages");
+    let mut places = placement::workplaces();
+    if places.is_empty() {
+        places.push((account::current_node().unwrap_or(Node(0)), CpuSet::EMPTY));
+    }
+    // A diagnosis must not be what fills the machine.
+    let count = CHUNKS.min(bench::free_memory() / 2 / places.len() / CHUNK);
+    let mut facts = Vec::new();
+    if count == 0 {
+        section.say("not tested: too little memory is free");
+        places.clear();
+    }
+    for (node, cpus) in places {
+        match thread::Builder::new().spawn(move || fill_on(&cpus, count)) {
+            Ok(worker) => facts.push(judge(&mut section, node, &worker.join().unwrap())),
+            Err(error) => section.say(format!("not tested: can't start a thread: {error}")),
+        }
+    }
+    let stats = numaheap::stats();
+    let fallbacks: Vec<_> = stats.fallbacks().iter().map(|it| it.to_string()).collect();
+    for fallback in &fallbacks {
+        section.say(format!("the heap fell back: {fallback}"));
+    }
+    section.facts = json!({ "nodes": facts, "fallbacks": fallbacks });
+    section
+}
+
+/// Up to `count` chunks, written from one of `cpus`. They are never freed.
+#[allow(unsafe_code)]
+fn fill_on(cpus: &CpuSet, count: usize) -> Vec<Filled> {
+    // If this is refused, the report still compares each page with where its writer really ran.
+    let _ = sys::thread::set_affinity(cpus);
+    let chunk = |_| {
+        // SAFETY: the layout is not empty. The block is written in full before it becomes a
+        // slice, and is never freed.
+        unsafe {
+            let block = NumaHeap::new().alloc(Layout::new::<[u8; CHUNK]>());
+            (!block.is_null()).then(|| {
+                block.write_bytes(1, CHUNK);
+                Filled::here(slice::from_raw_parts(block, CHUNK))
+            })
+        }
+    };
+    (0..count).map_while(chunk).collect()
+}
+
+fn judge(section: &mut Section, node: Node, chunks: &[Filled]) -> Value {
+    let (id, bytes) = (node.0, chunks.len() * CHUNK);
+    let huge = account::huge_share(chunks);
+    let local = account::local_share(chunks);
+    let mut found = NodeSet::EMPTY;
+    for page in chunks.iter().flat_map(Filled::nodes) {
+        found.insert(page.0);
+    }
+
+    let size_and_kind = format!("node {id}: {}, {} huge", Size(bytes), percent(huge));
+    section.say(match (bytes, local) {
+        (0, _) => format!("node {id}: the heap refused an 8 MiB chunk"),
+        (_, None) => format!("{size_and_kind}, the kernel won't say where"),
+        (_, Some(1.0)) => format!("{size_and_kind}, 100% local"),
+        _ => format!("{size_and_kind}, {} local (on node {found})", percent(local)),
+    });
+    if bytes == 0 {
+        let fix = "unset NUMAHEAP_LIMIT; ulimit -v unlimited";
+        section.problem(format!("a limit leaves no room for a chunk on node {id}"), fix);
+    }
+    if huge.is_some_and(|share| share < GOOD_SHARE) {
+        explain_small_pages(section, id);
+    }
+    let as_meant =
+        account::share_on(chunks, |page, chunk| is_meant(page, chunk.filled_on.unwrap_or(node)));
+    if as_meant.is_some_and(|share| share < GOOD_SHARE) {
+        section.problem(
+            format!("pages for node {id} spilled to another node; it may be full of page cache"),
+            "sync; echo 1 | sudo tee /proc/sys/vm/drop_caches",
+        );
+    }
+    json!({
+        "node": id,
+        "bytes": bytes,
+        "huge_share": huge,
+        "local_share": local,
+        "found_on": Vec::from_iter(found.iter()),
+    })
+}
+
+/// Blames fragmentation only when no setting, reported above, accounts for small pages.
+fn explain_small_pages(section: &mut Section, node: u32) {
+    let prefault = env::var("NUMAHEAP_PREFAULT").unwrap_or_default();
+    let by_choice =
+        pages::wanted() == HugePages::Off || parse::switch(parse::unquoted(&prefault)) == Ok(false);
+    if !by_choice && !pages::ruled_out() {
+        section.problem(
+            format!("node {node} gave small pages: its memory is fragmented, or near a limit"),
+            "echo 1 | sudo tee /proc/sys/vm/compact_memory",
+        );
+    }
+}
+
+/// Whether the settings mean a thread on `writer` to get pages from `page`'s node.
+fn is_meant(page: Node, writer: Node) -> bool {
+    let (sources, machine) = (placement::sources(), Topology::SYSTEM);
+    let variable = env::var("NUMAHEAP_PLACEMENT").unwrap_or_default();
+    let is_local = ["", "local"].contains(&parse::word(parse::unquoted(&variable)).as_str());
+    let is_ours = matches!(numa::inherited_policy(), Ok(Policy::Default) | Err(_));
+    match machine.nearest(writer, &sources) {
+        Some(nearest) if is_local && is_ours => {
+            machine.distance(writer, page) <= machine.distance(writer, nearest)
+        }
+        _ => sources.contains(page.0),
+    }
+}

@@ -1,0 +1,63 @@
+//! The `numaheap` program: `doctor`, `scale` and `run`. `docs/cli.md` is its manual.
+//!
+//! It compiles the library's `sys` layer and value parser as modules of its own, so that it sees
+//! the machine exactly as the heap does, and neither has to be public.
+
+#![deny(unsafe_code)]
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("the numaheap program is for Linux; build without the `cli` feature");
+
+#[allow(dead_code, unused_imports, reason = "shared with the examples")]
+mod bench;
+mod doctor;
+#[path = "../../options/parse.rs"]
+#[allow(dead_code, reason = "shared with the library")]
+mod parse;
+mod run;
+mod scale;
+#[path = "../../sys/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "shared with the library")]
+mod sys;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use numaheap::HugePages;
+
+use bench::Result;
+
+/// Tools for numaheap, a NUMA-aware memory allocator
+#[derive(Parser)]
+#[command(name = "numaheap", version)]
+enum Command {
+    /// Check whether this machine gives numaheap huge, local pages, and say how to mend it
+    Doctor(doctor::Arguments),
+    /// Time the 8 MiB workloads on 1, 2, ... N nodes, or over thread counts on one node
+    Scale(Box<scale::Arguments>),
+    /// Start a program with numaheap as its malloc
+    Run(run::Arguments),
+}
+
+fn main() -> ExitCode {
+    bench::serve_trial();
+    end_quietly_on_a_closed_pipe();
+    let failed = |error| (error, 1);
+    let result = match Command::parse() {
+        Command::Doctor(arguments) => doctor::main(&arguments).map_err(failed),
+        Command::Scale(arguments) => scale::main(&arguments).map_err(failed),
+        Command::Run(arguments) => Err(run::main(&arguments)),
+    };
+    let Err((error, status)) = result else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("numaheap: {error}");
+    ExitCode::from(status)
+}
+
+/// Rust ignores `SIGPIPE`, which would make `numaheap doctor | head` panic.
+#[allow(unsafe_code)]
+fn end_quietly_on_a_closed_pipe() {
+    // SAFETY: the default action runs no code of ours.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+}

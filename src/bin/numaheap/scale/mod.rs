@@ -1,0 +1,183 @@
+//! `numaheap scale`: the same total work on more and more of the machine.
+
+mod chart;
+mod machine;
+mod values;
+
+use std::fs::{self, OpenOptions};
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::Result;
+use crate::bench::{self, Contest, Method, Outcome, Sample, Size, Work, Workload};
+use crate::sys::ids::CpuSet;
+use machine::{Machine, Step};
+
+const NO_NUMACTL: &str = "numactl is needed to choose among this machine's nodes, and is not on \
+    PATH; install it with `sudo apt install numactl` or `sudo dnf install numactl`";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The size of one buffer, at least 64K
+    #[arg(long, value_name = "SIZE", default_value = "8M", value_parser = values::size)]
+    chunk: usize,
+    /// The size of all the buffers of a run together
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = values::size)]
+    total: usize,
+    /// How often each method runs at each step, 1 to 1000
+    #[arg(long, value_name = "COUNT", default_value = "5", value_parser = values::runs)]
+    runs: usize,
+    /// Run only `chunks` or only `pipeline`
+    #[arg(long, value_name = "NAME", value_parser = values::workload)]
+    workload: Option<Workload>,
+    /// Step through these thread counts on the first node, such as 1,2,8 or 1-4
+    #[arg(long, value_name = "LIST", value_parser = values::threads)]
+    threads: Option<CpuSet>,
+    /// Write every run's figures to this file as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Draw the times in this file as an SVG chart
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+}
+
+/// One workload at one step.
+struct Measured {
+    /// The step, in words.
+    label: String,
+    contest: Contest,
+    outcomes: Vec<Outcome>,
+}
+
+pub fn main(arguments: &Arguments) -> Result<()> {
+    let machine = Machine::read()?;
+    let plan = plan(arguments, &machine.steps(arguments.threads.as_ref()))?;
+    if plan.iter().any(|(_, contest)| contest.nodes.is_some()) && which::which("numactl").is_err() {
+        return Err(NO_NUMACTL.into());
+    }
+    if arguments.json.is_some() && arguments.json == arguments.svg {
+        return Err("--json and --svg name the same file".into());
+    }
+    for path in [&arguments.json, &arguments.svg].into_iter().flatten() {
+        check_writable(path)?;
+    }
+
+    let heading = heading(arguments, &machine);
+    println!("{}", heading.join("\n"));
+    let (mut results, steps) = (Vec::new(), plan.len());
+    for (index, (label, contest)) in plan.into_iter().enumerate() {
+        let workload = contest.work.workload.key();
+        println!("\n[{}/{steps}] {workload}: {label}", index + 1);
+        let outcomes = contest.run()?;
+        print!("{}", bench::table(&outcomes));
+        results.push(Measured { label, contest, outcomes });
+    }
+
+    if let Some(path) = &arguments.json {
+        let text = format!("{:#}\n", to_json(arguments, &machine, &results));
+        fs::write(path, text).map_err(|error| cannot_write(path, &error))?;
+    }
+    if let Some(path) = &arguments.svg {
+        let text = chart::draw(&heading, &results);
+        fs::write(path, text).map_err(|error| cannot_write(path, &error))?;
+    }
+    Ok(())
+}
+
+/// Every contest with its label, once it is known that all of them fit.
+fn plan(arguments: &Arguments, steps: &[Step]) -> Result<Vec<(String, Contest)>> {
+    let (chunk, total) = (arguments.chunk, arguments.total);
+    if total < chunk {
+        let (total, chunk) = (Size(total), Size(chunk));
+        return Err(format!("--total ({total}) is less than one --chunk ({chunk})").into());
+    }
+    let both = Workload::ALL.to_vec();
+    let mut plan = Vec::new();
+    for workload in arguments.workload.map_or(both, |only| vec![only]) {
+        for step in steps {
+            let contest = Contest {
+                work: Work { workload, chunk, count: total / chunk, threads: step.threads },
+                methods: methods(workload),
+                runs: arguments.runs,
+                nodes: step.nodes,
+            };
+            contest.check_room().map_err(|reason| {
+                let total = Size(total);
+                format!("--total {total} does not fit in memory: {reason}")
+            })?;
+            plan.push((workload, step.label(contest.work.workers()), contest));
+        }
+    }
+    // One thread and two both make one pair in the pipeline.
+    plan.dedup_by(|a, b| (a.0, &a.1) == (b.0, &b.1));
+    Ok(plan.into_iter().map(|it| (it.1, it.2)).collect())
+}
+
+fn methods(workload: Workload) -> &'static [Method] {
+    use Method::{Cold, Floor, Reserved, System};
+    match workload {
+        Workload::Chunks => &[System, Cold, Reserved, Floor],
+        Workload::Pipeline => &[System, Cold, Floor],
+    }
+}
+
+/// Finds a mistyped path before the benchmark and not after it, and changes nothing.
+fn check_writable(path: &Path) -> Result<()> {
+    let is_new = fs::symlink_metadata(path).is_err();
+    let opened = OpenOptions::new().append(true).create(true).open(path);
+    opened.map_err(|error| cannot_write(path, &error))?;
+    if is_new {
+        fs::remove_file(path)?;
+    }
+    Ok(())
+}
+
+fn cannot_write(path: &Path, error: &std::io::Error) -> String {
+    format!("can't write {path:?}: {error}")
+}
+
+/// What someone who sees only the posted table or chart needs to know.
+fn heading(arguments: &Arguments, machine: &Machine) -> Vec<String> {
+    let (count, chunk) = (arguments.total / arguments.chunk, Size(arguments.chunk));
+    let (version, runs) = (env!("CARGO_PKG_VERSION"), machine::counted(arguments.runs, "run"));
+    let mut lines = vec![
+        format!("numaheap {version}: {count} x {chunk}, median of {runs}, each in a fresh process"),
+        machine.to_string(),
+    ];
+    lines.extend(bench::caveats());
+    lines
+}
+
+fn to_json(arguments: &Arguments, machine: &Machine, results: &[Measured]) -> Value {
+    let figures = |sample: &Sample| {
+        json!({
+            "ms": sample.millis,
+            "faults": sample.faults,
+            "peak_bytes": sample.peak,
+            "huge_share": sample.huge,
+            "local_share": sample.local,
+        })
+    };
+    let rows = results.iter().flat_map(|measured| {
+        let Contest { work, nodes, .. } = &measured.contest;
+        measured.outcomes.iter().map(move |outcome| {
+            json!({
+                "workload": work.workload.key(),
+                "nodes": nodes.map(|nodes| nodes.iter().collect::<Vec<_>>()),
+                "threads": work.workers(),
+                "method": outcome.method.key(),
+                "median": figures(&outcome.median()),
+                "runs": outcome.samples.iter().map(figures).collect::<Vec<_>>(),
+            })
+        })
+    });
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "machine": machine.to_json(),
+        "chunk_bytes": arguments.chunk,
+        "chunks": arguments.total / arguments.chunk,
+        "caveats": bench::caveats(),
+        "results": rows.collect::<Vec<_>>(),
+    })
+}

@@ -1,0 +1,68 @@
+//! What can be tried on any machine. Other nodes and settings are in `guest`.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::{numaheap, succeeds};
+
+fn report(command: &mut Command) -> Value {
+    serde_json::from_str(&succeeds(command.arg("--json"))).unwrap()
+}
+
+/// The fixes of a report's problems in one section.
+pub fn fixes<'a>(report: &'a Value, section: &str) -> Vec<&'a str> {
+    let findings = report["findings"].as_array().unwrap().iter();
+    findings
+        .filter(|finding| finding["section"] == section && finding["severity"] == "problem")
+        .map(|finding| finding["fix"].as_str().unwrap())
+        .collect()
+}
+
+#[test]
+fn the_report_covers_every_topic_and_really_allocates() {
+    let text = succeeds(&mut numaheap(&["doctor"]));
+    let topics = "Nodes,Policy,NUMA balancing,Huge pages,hugetlb pools,Memory,Lock limit,GPUs";
+    for topic in topics.split(',') {
+        assert!(text.lines().any(|line| line.starts_with(topic)), "{text}");
+    }
+    let probe = &report(&mut numaheap(&["doctor"]))["probe"]["nodes"][0];
+    assert!(probe["bytes"].as_u64() >= Some(8 << 20), "{probe}");
+    assert!(probe["huge_share"].is_number(), "{probe}");
+}
+
+#[test]
+fn huge_pages_that_a_parent_disabled_are_one_problem() {
+    let mut command = numaheap(&["doctor"]);
+    // SAFETY: between `fork` and `exec` the child makes one system call, which takes no pointer.
+    unsafe {
+        command.pre_exec(|| match libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0) {
+            0 => Ok(()),
+            _ => Err(std::io::Error::last_os_error()),
+        })
+    };
+    let report = report(&mut command);
+    assert_eq!(report["transparent_huge_pages"]["disabled_for_process"], true);
+    assert_eq!(report["probe"]["nodes"][0]["huge_share"], 0.0);
+    assert!(fixes(&report, "transparent_huge_pages")[0].contains("systemd-run"));
+    assert!(fixes(&report, "probe").is_empty(), "{report:#}");
+}
+
+#[test]
+fn a_heap_that_refuses_is_a_finding_and_no_crash() {
+    let report = report(numaheap(&["doctor"]).env("NUMAHEAP_LIMIT", "4M"));
+    assert!(fixes(&report, "probe")[0].contains("unset NUMAHEAP_LIMIT"));
+}
+
+#[test]
+fn a_variable_stays_text() {
+    let value = "\"}\n\u{1b}[2J";
+    let doctor = || {
+        let mut command = numaheap(&["doctor"]);
+        command.env("NUMAHEAP_LIBRARY", value);
+        command
+    };
+    assert_eq!(report(&mut doctor())["variables"]["NUMAHEAP_LIBRARY"], value);
+    assert!(!succeeds(&mut doctor()).contains('\u{1b}'));
+}

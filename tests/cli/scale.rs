@@ -1,0 +1,118 @@
+use std::fs;
+
+use serde_json::Value;
+
+use crate::{folder, numaheap, refuses, succeeds};
+
+#[test]
+fn every_method_is_measured_and_reported_three_ways() {
+    let folder = folder("scale-reports");
+    let text = succeeds(
+        numaheap(&["scale", "--total", "32M", "--chunk", "4M", "--runs", "3"])
+            .args(["--threads", "1,2", "--json", "out.json", "--svg", "out.svg"])
+            .env("GLIBC_TUNABLES", "<script>&")
+            .current_dir(&folder),
+    );
+    let json: Value = serde_json::from_slice(&fs::read(folder.join("out.json")).unwrap()).unwrap();
+    let svg = fs::read_to_string(folder.join("out.svg")).unwrap();
+
+    let rows = json["results"].as_array().unwrap();
+    let name = |row: &Value| format!("{} {} {}", row["workload"], row["threads"], row["method"]);
+    let names: Vec<_> = rows.iter().map(|row| name(row).replace('"', "")).collect();
+    assert_eq!(
+        names.join(", "),
+        "chunks 1 system, chunks 1 numaheap, chunks 1 numaheap-reserved, chunks 1 floor, \
+         chunks 2 system, chunks 2 numaheap, chunks 2 numaheap-reserved, chunks 2 floor, \
+         pipeline 2 system, pipeline 2 numaheap, pipeline 2 floor"
+    );
+    for row in rows {
+        let runs = row["runs"].as_array().unwrap().iter();
+        let mut times: Vec<_> = runs.map(|run| run["ms"].as_f64().unwrap()).collect();
+        times.sort_by(f64::total_cmp);
+        let [_, median, _] = times[..] else {
+            panic!("three runs were asked for: {row}");
+        };
+        assert_eq!(row["median"]["ms"], median);
+        assert!(text.contains(&format!(" {median:.1} ")), "{text}");
+        assert!(svg.contains(&format!(">{median:.1} ms")), "{svg}");
+        if row["workload"] == "chunks" {
+            assert!(row["median"]["peak_bytes"].as_u64() >= Some(31 << 20), "{row}");
+        }
+    }
+    assert!(svg.contains("&lt;script&gt;&amp;") && !svg.contains("<script"));
+}
+
+/// With small pages, whoever has not prepared its memory takes a fault for each page.
+#[test]
+fn preparation_is_left_out_of_the_count_of_faults() {
+    let folder = folder("scale-faults");
+    succeeds(
+        numaheap(&["scale", "--total=64M", "--runs=1", "--threads=2"])
+            .args(["--workload=chunks", "--json=out.json"])
+            .env("NUMAHEAP_HUGE_PAGES", "off")
+            .current_dir(&folder),
+    );
+    let json: Value = serde_json::from_slice(&fs::read(folder.join("out.json")).unwrap()).unwrap();
+    let faults = |index: usize| json["results"][index]["median"]["faults"].as_u64().unwrap();
+    let (cold, reserved, floor) = (faults(1), faults(2), faults(3));
+    assert!(cold > 4 * reserved.max(floor), "{cold} {reserved} {floor}");
+}
+
+#[test]
+fn only_the_numaheap_rows_run_on_numaheap() {
+    let output = numaheap(&["scale", "--total=64M", "--runs=1", "--threads=1"])
+        .env("NUMAHEAP_LIMIT", "16M")
+        .output()
+        .unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    // The system allocator goes first.
+    assert!(stderr.contains("with \"numaheap, cold\" failed"), "{stderr}");
+    assert_eq!(output.status.code(), Some(1));
+}
+
+#[test]
+fn values_read_as_people_type_them() {
+    let text = succeeds(numaheap(&["scale", "--total", " 1.5 mb", "--chunk", "'512 KiB'"]).args([
+        "--runs",
+        " 1 ",
+        "--threads",
+        "2 , 4",
+        "--workload",
+        " PipeLine",
+    ]));
+    assert!(text.contains("3 x 512 KiB, median of 1 run,"), "{text}");
+    assert!(text.contains("[2/2] pipeline") && text.contains("4 threads"));
+}
+
+#[test]
+fn mistakes_are_refused_before_any_work() {
+    for (arguments, status, reason) in [
+        (&["--total", "900T"][..], 1, "900 TiB does not fit in memory"),
+        (&["--total", "99999999P"], 2, "more than a process can"),
+        (&["--total", "1,5G"], 2, "the comma is ambiguous"),
+        (&["--total", "4M"], 1, "less than one --chunk"),
+        (&["--chunk", "8"], 2, "no unit is bytes"),
+        (&["--chunk", "big"], 2, "expected a size"),
+        (&["--runs", "0"], 2, "from 1 to 1000"),
+        (&["--runs", "1001"], 2, "from 1 to 1000"),
+        (&["--threads", "0-2"], 2, "from 1 to 8191"),
+        (&["--threads", "8192"], 2, "from 1 to 8191"),
+        (&["--workload", "all"], 2, "chunks or pipeline"),
+        (&["--total=8M", "--svg=/dev/null/a"], 1, "can't write"),
+        (&["--total=8M", "--svg=a", "--json=a"], 1, "the same file"),
+    ] {
+        refuses(numaheap(&["scale"]).args(arguments), status, reason);
+    }
+}
+
+#[test]
+fn a_refusal_leaves_files_as_they_were() {
+    let folder = folder("scale-files");
+    fs::write(folder.join("old.json"), "earlier results").unwrap();
+    for json in ["old.json", "new.json"] {
+        let mut command = numaheap(&["scale", "--total=8M", "--json", json, "--svg=no/such"]);
+        refuses(command.current_dir(&folder), 1, "can't write \"no/such\"");
+    }
+    assert_eq!(fs::read(folder.join("old.json")).unwrap(), b"earlier results");
+    assert!(!folder.join("new.json").exists());
+}
