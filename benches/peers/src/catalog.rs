@@ -10,10 +10,7 @@ pub enum Role {
     /// A peer set up for large buffers as its manual advises.
     Tuned,
     /// No competitor, but a variant of one workload, run in turn with the entrants for comparison.
-    Reference {
-        of: &'static str,
-        variant: &'static str,
-    },
+    Reference { of: &'static str, variant: &'static str },
 }
 
 /// An allocator with its settings.
@@ -46,10 +43,7 @@ pub const ENTRANTS: &[Entrant] = &[
     },
     Entrant {
         allocator: "jemalloc",
-        env: &[(
-            "_RJEM_MALLOC_CONF",
-            "thp:always,background_thread:true,oversize_threshold:0",
-        )],
+        env: &[("_RJEM_MALLOC_CONF", "thp:always,background_thread:true,oversize_threshold:0")],
         ..entrant("jemalloc-tuned", Role::Tuned)
     },
     reference("reserved", OURS, "chunks", "chunks-reserved"),
@@ -58,12 +52,7 @@ pub const ENTRANTS: &[Entrant] = &[
 ];
 
 const fn entrant(name: &'static str, role: Role) -> Entrant {
-    Entrant {
-        name,
-        role,
-        allocator: name,
-        env: &[],
-    }
+    Entrant { name, role, allocator: name, env: &[] }
 }
 
 const fn reference(
@@ -72,10 +61,7 @@ const fn reference(
     of: &'static str,
     variant: &'static str,
 ) -> Entrant {
-    Entrant {
-        allocator,
-        ..entrant(name, Role::Reference { of, variant })
-    }
+    Entrant { allocator, ..entrant(name, Role::Reference { of, variant }) }
 }
 
 impl Entrant {
@@ -177,12 +163,7 @@ const fn workload(
     min_threads: usize,
     about: &'static str,
 ) -> Workload {
-    Workload {
-        name,
-        group,
-        min_threads,
-        about,
-    }
+    Workload { name, group, min_threads, about }
 }
 
 impl Workload {

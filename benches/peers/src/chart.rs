@@ -38,10 +38,8 @@ pub fn svg(results: &Results) -> Option<String> {
         .filter(|(_, row)| row.best(Entrant::is_peer, SECONDS).is_some())
         .collect();
     let ours = lines.iter().filter_map(|(_, r)| r.to_best(OURS, SECONDS));
-    let mut chart = Chart {
-        svg: String::new(),
-        first_tick: ours.fold(0.5, f64::min).log2().floor() as i32,
-    };
+    let mut chart =
+        Chart { svg: String::new(), first_tick: ours.fold(0.5, f64::min).log2().floor() as i32 };
     chart.draw(results, setting, &lines).ok()?;
     (!lines.is_empty()).then_some(chart.svg)
 }
@@ -63,10 +61,7 @@ impl Chart {
         )?;
         let title = "Time over the best peer's: further left is faster";
         self.text(16.0, 28.0, r#"font-size="16" font-weight="bold""#, title)?;
-        let method = format!(
-            "{setting}; medians of interleaved runs (n = {})",
-            results.runs
-        );
+        let method = format!("{setting}; medians of interleaved runs (n = {})", results.runs);
         self.text(16.0, 48.0, "", &method)?;
         self.text(16.0, height - 12.0, r#"font-size="10""#, &results.machine)?;
 
@@ -145,9 +140,6 @@ impl Chart {
     fn text(&mut self, x: f64, y: f64, style: &str, text: &str) -> fmt::Result {
         let text = text.replace('&', "&amp;").replace('<', "&lt;");
         let text = text.replace('>', "&gt;").replace(char::is_control, " ");
-        writeln!(
-            self.svg,
-            r#"<text x="{x:.1}" y="{y}" {style}>{text}</text>"#
-        )
+        writeln!(self.svg, r#"<text x="{x:.1}" y="{y}" {style}>{text}</text>"#)
     }
 }

@@ -35,13 +35,8 @@ pub fn warm(bytes: usize) -> Result<()> {
 
 /// One line on what could sway the figures, including allocator settings that entrants inherit.
 pub fn describe() -> String {
-    const SETTINGS: [&str; 5] = [
-        "NUMAHEAP_",
-        "MALLOC",
-        "GLIBC_TUNABLES",
-        "LD_PRELOAD",
-        "RUSTFLAGS",
-    ];
+    const SETTINGS: [&str; 5] =
+        ["NUMAHEAP_", "MALLOC", "GLIBC_TUNABLES", "LD_PRELOAD", "RUSTFLAGS"];
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let huge_pages = read("/sys/kernel/mm/transparent_hugepage/enabled");
     let mut text = format!(

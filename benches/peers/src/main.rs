@@ -90,12 +90,7 @@ fn measure(contests: &[Contest], runs: usize) -> Result<Results> {
         eprintln!("[{}/{}] {}", index + 1, contests.len(), contest.title());
         rows.push(contest.run(runs)?);
     }
-    Ok(Results {
-        machine: machine::describe(),
-        cores: machine::cores(),
-        runs,
-        rows,
-    })
+    Ok(Results { machine: machine::describe(), cores: machine::cores(), runs, rows })
 }
 
 fn read(path: &Path) -> Result<Results> {

@@ -82,11 +82,7 @@ impl Options {
         let workloads = Vec::from_iter(workloads.filter(|w| chosen(&self.workloads, &w.tags())));
         let entrants = ENTRANTS.iter();
         let entrants = Vec::from_iter(entrants.filter(|e| chosen(&self.entrants, &e.tags())));
-        let at = |lto| {
-            self.threads
-                .iter()
-                .map(move |&threads| Setting { lto, threads })
-        };
+        let at = |lto| self.threads.iter().map(move |&threads| Setting { lto, threads });
         let settings = self.lto.iter().copied().flat_map(at).collect();
 
         let contests = plan::contests(&workloads, &entrants, &settings, self.latency);

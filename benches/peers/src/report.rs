@@ -55,12 +55,7 @@ fn line(labels: &[&str], cell: impl Fn(&str) -> Option<String>) -> Vec<String> {
 
 fn by_allocator(title: String, labels: &[&str], rows: Vec<Vec<String>>) -> Option<Table> {
     let header = line(labels, |name| Some(name.into()));
-    Table {
-        title,
-        header,
-        rows,
-    }
-    .pruned(1)
+    Table { title, header, rows }.pruned(1)
 }
 
 fn times(title: String, rows: &[&Row]) -> Option<Table> {

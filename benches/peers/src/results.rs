@@ -71,11 +71,7 @@ impl Results {
 
 impl Row {
     pub fn new(workload: &str, setting: Option<Setting>) -> Self {
-        Self {
-            workload: workload.into(),
-            setting,
-            samples: BTreeMap::new(),
-        }
+        Self { workload: workload.into(), setting, samples: BTreeMap::new() }
     }
 
     pub fn add(&mut self, entrant: &str, figures: impl IntoIterator<Item = (String, f64)>) {
@@ -148,10 +144,7 @@ pub fn geometric_mean(rows: &[&Row], ratio: impl Fn(&Row) -> Option<f64>) -> Opt
 pub mod tests {
     use super::*;
 
-    pub const SETTING: Setting = Setting {
-        lto: Lto::Off,
-        threads: 2,
-    };
+    pub const SETTING: Setting = Setting { lto: Lto::Off, threads: 2 };
 
     pub fn row(workload: &str, times: &[(&str, f64)]) -> Row {
         let mut row = Row::new(workload, Some(SETTING));

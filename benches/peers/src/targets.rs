@@ -81,11 +81,7 @@ pub const TARGETS: &[Target] = &[
 ];
 
 const fn target(what: &'static str, limit: Limit, figure: Figure) -> Target {
-    Target {
-        what,
-        limit,
-        figure,
-    }
+    Target { what, limit, figure }
 }
 
 fn speed_up(row: &Row) -> Option<f64> {
@@ -146,12 +142,7 @@ mod tests {
     use crate::results::tests::{SETTING, row};
 
     fn verdict(what: &str, rows: Vec<Row>) -> Option<(bool, Option<String>)> {
-        let results = Results {
-            machine: String::new(),
-            cores: 2,
-            runs: 1,
-            rows,
-        };
+        let results = Results { machine: String::new(), cores: 2, runs: 1, rows };
         let target = TARGETS.iter().find(|t| t.what.starts_with(what)).unwrap();
         let (value, blamed) = target.figure.at(&results, Some(SETTING))?;
         Some((target.limit.allows(value), blamed.map(String::from)))

@@ -29,11 +29,7 @@ fn query(labels: &[String], rng: &mut Rng) -> usize {
     let rows = table.num_rows() as u32;
     let sample = UInt32Array::from_iter_values((0..rows / 4).map(|_| rng.u32(..rows)));
     let result = take_record_batch(&table, &sample).unwrap();
-    let ids: i64 = result["id"]
-        .as_primitive::<Int64Type>()
-        .values()
-        .iter()
-        .sum();
+    let ids: i64 = result["id"].as_primitive::<Int64Type>().values().iter().sum();
     ids as usize + result["label"].as_string::<i32>().value_data().len()
 }
 

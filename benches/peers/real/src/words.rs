@@ -12,9 +12,8 @@ pub type Map<V> = HashMap<String, V, BuildHasherDefault<DefaultHasher>>;
 
 /// A word of one to four syllables. Short words recur often and long ones seldom, as in prose.
 pub fn word(rng: &mut Rng) -> String {
-    const SYLLABLES: [&str; 12] = [
-        "ka", "ren", "to", "mil", "su", "dra", "ne", "vor", "pi", "lan", "ghost", "ex",
-    ];
+    const SYLLABLES: [&str; 12] =
+        ["ka", "ren", "to", "mil", "su", "dra", "ne", "vor", "pi", "lan", "ghost", "ex"];
     let count = rng.usize(1..=4);
     (0..count).map(|_| SYLLABLES[rng.usize(..12)]).collect()
 }
@@ -75,9 +74,7 @@ pub fn rayon(run: &mut Run) -> Checksum {
         let parts = terms.into_par_iter().enumerate().fold(Index::default, add);
         let mut index = Vec::from_iter(parts.reduce(Index::default, merge));
         index.par_sort();
-        let sums = index
-            .into_iter()
-            .map(|(_, lines)| lines.iter().sum::<usize>());
+        let sums = index.into_iter().map(|(_, lines)| lines.iter().sum::<usize>());
         sums.collect::<Checksum>()
     };
     let pool = rayon::ThreadPoolBuilder::new().num_threads(run.threads);

@@ -60,9 +60,7 @@ fn fill_chunks(run: &mut Run, get: impl Fn(usize) -> Chunk<'static> + Sync) -> C
         (black_box(chunk), faults(libc::RUSAGE_THREAD) - before)
     };
     let filled: Vec<Vec<(Chunk, usize)>> = run.timed(|| {
-        in_parallel(0..threads, |first| {
-            (first..CHUNKS).step_by(threads).map(fill).collect()
-        })
+        in_parallel(0..threads, |first| (first..CHUNKS).step_by(threads).map(fill).collect())
     });
     let filled = || filled.iter().flatten();
     let faults: usize = filled().map(|(_, faults)| faults).sum();

@@ -59,12 +59,7 @@ impl Run {
     pub fn new(threads: Option<usize>, reserve: Option<fn(usize)>) -> Self {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let threads = threads.unwrap_or(cores);
-        Self {
-            threads,
-            reserve,
-            running: threads.min(cores),
-            figures: Vec::new(),
-        }
+        Self { threads, reserve, running: threads.min(cores), figures: Vec::new() }
     }
 
     /// The whole of a job that gives each busy core `per_core`. With work measured out so, perfect
