@@ -1,7 +1,7 @@
 //! The heap as a whole: sends each call to the small or the large path, sets the heap up, and
 //! counts it.
 //!
-//! The inlined part of each function is a hit in a bin. Everything else is out of line.
+//! The inlined part of each function is a hit in the bin of a tiny block. Everything else is out of line.
 
 #![allow(unsafe_code)]
 
@@ -34,9 +34,24 @@ fn or_null(block: Option<usize>) -> *mut u8 {
 /// Allocates a block. `config` is used if this is the first call.
 #[inline(always)]
 pub fn allocate(layout: Layout, config: &Config) -> *mut u8 {
-    let Some(class) = Class::of(layout) else {
-        return allocate_large(layout, config);
-    };
+    #[inline(never)]
+    fn beyond_tiny(layout: Layout, config: &Config) -> *mut u8 {
+        match Class::of(layout) {
+            Some(class) => allocate_small(class, config),
+            None => {
+                large::take(layout).map_or_else(|| allocate_run(layout, false, config), pointer)
+            }
+        }
+    }
+
+    match Class::of_tiny(layout) {
+        Some(class) => allocate_small(class, config),
+        None => beyond_tiny(layout, config),
+    }
+}
+
+#[inline(always)]
+fn allocate_small(class: Class, config: &Config) -> *mut u8 {
     // SAFETY: `refill` retreats before anything else. Bins hold no null.
     unsafe {
         let Some(block) = small::take(class) else {
@@ -58,11 +73,6 @@ unsafe fn refill(class: Class, config: &Config) -> *mut u8 {
 }
 
 #[inline(never)]
-fn allocate_large(layout: Layout, config: &Config) -> *mut u8 {
-    large::take(layout).map_or_else(|| allocate_run(layout, false, config), pointer)
-}
-
-#[inline(never)]
 fn allocate_run(layout: Layout, zeroed: bool, config: &Config) -> *mut u8 {
     after_miss(config, || large::allocate(Requester::this_thread()?, layout, zeroed))
 }
@@ -78,10 +88,8 @@ fn after_miss(config: &Config, allocate: impl FnOnce() -> Option<usize>) -> *mut
 
 #[inline(always)]
 pub fn allocate_zeroed(layout: Layout, config: &Config) -> *mut u8 {
-    if Class::of(layout).is_none() {
-        return allocate_run(layout, true, config);
-    }
-    let block = allocate(layout, config);
+    let Some(class) = Class::of(layout) else { return allocate_run(layout, true, config) };
+    let block = allocate_small(class, config);
     if !block.is_null() {
         // SAFETY: the block is new, and this long.
         unsafe { block.write_bytes(0, layout.size()) };
@@ -95,11 +103,23 @@ pub fn allocate_zeroed(layout: Layout, config: &Config) -> *mut u8 {
 /// The heap allocated it with `layout`, and it is not used again.
 #[inline(always)]
 pub unsafe fn free(block: *mut u8, layout: Layout) {
+    #[inline(never)]
+    unsafe fn beyond_tiny(block: usize, layout: Layout) {
+        // SAFETY: as below.
+        unsafe {
+            match Class::of(layout) {
+                Some(class) => free_small(block, class),
+                None if large::put(block, layout) => {}
+                None => free_run(block, layout),
+            }
+        }
+    }
+
     // SAFETY: as the caller promises, and the layout gives the same class as it did then.
     unsafe {
-        match Class::of(layout) {
+        match Class::of_tiny(layout) {
             Some(class) => free_small(block.addr(), class),
-            None => free_large(block.addr(), layout),
+            None => beyond_tiny(block.addr(), layout),
         }
     }
 }
@@ -137,20 +157,10 @@ pub unsafe fn free_small(block: usize, class: Class) {
 /// # Safety
 /// As for [`large::put`].
 #[inline(never)]
-unsafe fn free_large(block: usize, layout: Layout) {
-    #[inline(never)]
-    unsafe fn release(block: usize, layout: Layout) {
-        // SAFETY: as the caller promises.
-        unsafe { large::free(block, layout) };
-        helper::attend(true);
-    }
-
+unsafe fn free_run(block: usize, layout: Layout) {
     // SAFETY: as the caller promises.
-    unsafe {
-        if !large::put(block, layout) {
-            release(block, layout);
-        }
-    }
+    unsafe { large::free(block, layout) };
+    helper::attend(true);
 }
 
 /// Resizes a block. After null it is as it was.
@@ -164,7 +174,7 @@ pub unsafe fn reallocate(block: *mut u8, old: Layout, size: usize, config: &Conf
         let new = Layout::from_size_align_unchecked(size, old.align());
         let moved = match (Class::of(old), Class::of(new)) {
             (Some(from), Some(to)) if from == to => return pointer(block.addr()),
-            (_, Some(_)) => allocate(new, config),
+            (_, Some(class)) => allocate_small(class, config),
             (Some(_), None) => outgrow(new, config),
             (None, None) => return resize_large(block.addr(), old, new, config),
         };

@@ -18,7 +18,7 @@ use crate::sys::memory;
 use crate::sys::sync::AtomicU32;
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 /// What a run is wanted for.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -128,6 +128,7 @@ pub struct Arena {
     /// Held while mapping. The kernel would let only one thread do that anyway.
     pub(super) mapping: Lock<()>,
     pub(super) node_slack: Gauge,
+    pub(super) has_left_nursery: AtomicBool,
     pub counters: Counters,
     pub desk: Desk,
 }

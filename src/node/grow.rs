@@ -7,8 +7,8 @@ use crate::node::desk::announce_idle_memory;
 use crate::node::region::{Locked, Region};
 use crate::node::settings::{self, settings};
 use crate::node::{Arena, Run, fallback};
-use crate::policy::page_map::{Backing, Fit, Frame, WHOLE, frames_over, pages_of, split};
-use crate::policy::units::{FRAME, NURSERY_FRAMES, PAGE, PAGES_PER_FRAME};
+use crate::policy::page_map::{Backing, Fit, Frame, WHOLE, pages_of, split};
+use crate::policy::units::{FRAME, PAGE, PAGES_PER_FRAME};
 use crate::report::Fallback;
 use crate::sys::call::Errno;
 use crate::sys::clock;
@@ -51,7 +51,7 @@ impl Manner {
 }
 
 /// A run whose pages are charged, and what remains to be done about the cold ones.
-struct Claim {
+pub(super) struct Claim {
     run: Run,
     /// From the first page that was cold to the last.
     cold: Range<usize>,
@@ -71,7 +71,7 @@ impl Locked {
     /// One touch makes a whole huge page resident, so a cold frame that gets huge advice is charged
     /// whole, and its other pages become stock. A frame that is partly resident has small pages
     /// and keeps them until it is full again.
-    fn claim(
+    pub(super) fn claim(
         &mut self,
         pages: &Range<usize>,
         want: Want,
@@ -125,7 +125,7 @@ impl Locked {
 }
 
 impl Claim {
-    fn prepare(self, want: Want, manner: Manner) -> Run {
+    pub(super) fn prepare(self, want: Want, manner: Manner) -> Run {
         let (region, arena) = (self.run.region(), self.run.region().arena);
         if !self.readvise.is_empty() {
             manner.advise(region.extent(&pages_of(&self.readvise)));
@@ -180,21 +180,9 @@ impl Run {
 }
 
 impl Arena {
-    /// Takes a run from the nursery, if the arena has not outgrown it. This asks the system
-    /// nothing, so a small program starts quickly.
-    pub fn take_from_nursery(&'static self, want: Want) -> Option<Run> {
-        let region = self.nursery(want)?;
-        let mut locked = region.lock();
-        let pages = want
-            .find(&locked, Fit::Any)
-            .filter(|pages| frames_over(pages).end <= NURSERY_FRAMES)?;
-        let claim = locked.claim(&pages, want, Manner::SPARING).ok()?;
-        drop(locked);
-        Some(claim.prepare(want, Manner::SPARING))
-    }
-
     /// Takes the lowest run that fits, mapping more if none does, and makes it resident.
     pub fn grow(&'static self, want: Want, manner: Manner) -> Result<Run, Shortage> {
+        self.leave_nursery(manner);
         let fit = if want.purpose == Purpose::Stock { Fit::Cold } else { Fit::Any };
         let claim_in = |region: &'static Region| {
             let mut locked = region.lock();

@@ -23,20 +23,8 @@ fn is_unmapped(frame: &Frame) -> bool {
 }
 
 impl Arena {
-    /// The first region, if its nursery is all that the arena has mapped and might hold `want`.
-    pub(super) fn nursery(&'static self, want: Want) -> Option<&'static Region> {
-        const NURSERY: usize = NURSERY_FRAMES * FRAME;
-        if want.pages.bytes() > NURSERY || self.counters.mapped.load(Relaxed) > NURSERY {
-            return None;
-        }
-        if self.regions.get().is_none() {
-            self.first_region(&self.mapping.lock());
-        }
-        self.regions.get().filter(|region| want.suits(region))
-    }
-
     /// Makes the first region, with its nursery, unless there is one. Takes the mapping lock's guard.
-    fn first_region(&'static self, _mapping: &()) -> Option<&'static Region> {
+    pub(super) fn first_region(&'static self, _mapping: &()) -> Option<&'static Region> {
         self.regions.get().or_else(|| {
             let region = Region::new(self)?;
             // Without a nursery, small blocks start on huge pages.

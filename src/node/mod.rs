@@ -17,6 +17,7 @@ pub mod fallback;
 pub mod giant;
 pub mod grow;
 mod mapping;
+mod nursery;
 pub mod permanent;
 pub mod placement;
 pub mod purge;

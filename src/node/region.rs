@@ -13,6 +13,7 @@
 use crate::node::permanent::Link;
 use crate::node::settings::settings;
 use crate::node::{Arena, Run, budget};
+use crate::policy::class::Class;
 use crate::policy::page_map::{Fit, Frame, PageMap};
 use crate::policy::units::{FRAME, GIB, KIB, MIB, PAGE, PAGES_PER_FRAME, PREAMBLE, Pages, REGION};
 use crate::sys::call::Errno;
@@ -47,6 +48,12 @@ pub struct Tag {
 }
 
 impl Tag {
+    /// The class of the span's blocks.
+    #[inline(always)]
+    pub fn class(&self) -> Option<Class> {
+        Class::from_index(self.class.load(Relaxed).into())
+    }
+
     /// The tag of the page at `address`.
     ///
     /// # Safety

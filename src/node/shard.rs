@@ -13,8 +13,8 @@ use crate::node::span::{Span, SpanList};
 use crate::node::tray::Trays;
 use crate::node::{Arena, Run, permanent};
 use crate::policy::class::Class;
-use crate::sys::clock;
 use crate::sys::lock::{Hold, Lock};
+use crate::sys::{clock, numa};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub const SHARDS_PER_ARENA: usize = 64;
@@ -63,24 +63,18 @@ impl Arena {
         self.shard_at(client as usize)
     }
 
-    /// Joins the shard that has the fewest threads. Each shard keeps a partly used span of each
-    /// class, so there are only twice as many as can be busy at once.
+    /// Joins a shard that has no thread, or failing that the one that goes with this CPU. Each shard
+    /// keeps a partly used span of each class, so there are only twice as many as can be busy at once.
     pub fn join_shard(&self) -> Option<&'static Shard> {
         let count = (2 * settings().cpus.len()).clamp(8, SHARDS_PER_ARENA - FIRST_FOR_THREADS);
-        let threads = |&index: &usize| {
-            self.shards[index].get().map_or(0, |shard| shard.threads.load(Relaxed))
-        };
-        loop {
-            let index = (FIRST_FOR_THREADS..FIRST_FOR_THREADS + count).min_by_key(threads)?;
-            let (seen, shard) = (threads(&index), self.shard_at(index)?);
-            // Threads that start together all pick the same shard, and all but one pick again.
-            let is_least =
-                (FIRST_FOR_THREADS..FIRST_FOR_THREADS + count).all(|other| threads(&other) >= seen);
-            if is_least && shard.threads.compare_exchange(seen, seen + 1, Relaxed, Relaxed).is_ok()
-            {
-                return Some(shard);
-            }
-        }
+        let shard = |index: usize| self.shard_at(FIRST_FOR_THREADS + index);
+        let is_now_ours =
+            |shard: &&Shard| shard.threads.compare_exchange(0, 1, Relaxed, Relaxed).is_ok();
+        (0..count).map_while(shard).find(is_now_ours).or_else(|| {
+            let shared = shard(numa::current_cpu().unwrap_or(0) as usize % count)?;
+            shared.threads.fetch_add(1, Relaxed);
+            Some(shared)
+        })
     }
 
     pub(super) fn shards(&self) -> impl Iterator<Item = &'static Shard> {
@@ -101,7 +95,7 @@ impl Arena {
 
 impl Shard {
     #[inline]
-    fn numbered(number: u16) -> Option<&'static Self> {
+    pub(super) fn numbered(number: u16) -> Option<&'static Self> {
         let number = usize::from(number);
         Arena::numbered(number / SHARDS_PER_ARENA)?.shards[number % SHARDS_PER_ARENA].get()
     }
@@ -114,6 +108,21 @@ impl Shard {
 
     pub(super) fn lock(&self) -> &dyn Hold {
         &self.lists
+    }
+
+    pub(super) fn arena(&self) -> Option<&'static Arena> {
+        Arena::numbered(usize::from(self.number) / SHARDS_PER_ARENA)
+    }
+
+    pub(super) fn has_threads(&self) -> bool {
+        self.threads.load(Relaxed) > 0
+    }
+
+    /// Counts `blocks` of this shard's as freed by a thread of the arena `from`.
+    pub(super) fn note_freed(&self, blocks: usize, from: &Arena) {
+        if usize::from(self.number) / SHARDS_PER_ARENA != usize::from(from.number) {
+            from.counters.cross_node_frees.fetch_add(blocks as u64, Relaxed);
+        }
     }
 
     /// Undoes [`Arena::join_shard`].
@@ -213,9 +222,7 @@ pub unsafe fn send_home(mut blocks: &[AtomicUsize], from: &Arena) -> usize {
         // SAFETY: as the caller promises.
         let (others, bytes) = unsafe { shard.put(blocks) };
         freed += bytes;
-        if usize::from(owner) / SHARDS_PER_ARENA != usize::from(from.number) {
-            from.counters.cross_node_frees.fetch_add((blocks.len() - others) as u64, Relaxed);
-        }
+        shard.note_freed(blocks.len() - others, from);
         blocks = &blocks[..others];
     }
     freed

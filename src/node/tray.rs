@@ -1,9 +1,14 @@
-//! Trays: where workers leave a shard's bookkeeping to a helper that has a CPU to itself.
+//! Trays: how batches of small blocks pass between threads without going through their spans.
 //!
-//! A tray holds one batch. Workers put freed blocks on some and order prepared blocks on others.
+//! A thread that has freed a shard's blocks leaves them on one of its trays, from which the shard's
+//! own thread sorts them straight into its bins. A helper with a CPU to itself takes on more:
+//! workers leave it their surplus too, and order prepared batches.
+//!
 //! A worker only ever tries a tray's lock. If it is taken, or no tray is in the right state, the
-//! worker does the work itself.
+//! worker goes to the spans itself.
 
+use crate::node::desk::announce_idle_memory;
+use crate::node::region::Tag;
 use crate::node::shard::{self, Shard};
 use crate::node::{Arena, permanent};
 use crate::policy::class::Class;
@@ -14,11 +19,17 @@ use core::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 /// The largest batch that a bin moves.
 const BATCH_MAX: usize = 256;
 
-/// Of each kind. More would only let the helper fall further behind.
-const TRAYS: usize = 4;
+/// Enough for a burst of frees. More would only hold memory for a thread that has no use for it.
+const FOR_FREED: usize = 8;
+
+/// Classes share these, by their index.
+const FOR_ORDERS: usize = 4;
+
+/// Fewer blocks than this are not worth a tray.
+const BATCH_MIN: usize = 32;
 
 const EMPTY: u8 = 0;
-/// Holds blocks for the helper to free.
+/// Holds blocks that the program has freed.
 const FREED: u8 = 1;
 /// Waits for the helper to fill it.
 const ORDERED: u8 = 2;
@@ -40,8 +51,8 @@ struct Tray {
 }
 
 pub struct Trays {
-    for_freed: [Tray; TRAYS],
-    for_orders: [Tray; TRAYS],
+    for_freed: [Tray; FOR_FREED],
+    for_orders: [Tray; FOR_ORDERS],
 }
 
 fn copy(from: &[AtomicUsize], to: &[AtomicUsize]) {
@@ -81,15 +92,85 @@ impl Shard {
         self.all_trays().map(|tray| &tray.batch as &dyn Hold)
     }
 
+    /// The trays, which are made when they are first needed.
+    fn trays_or_new(&self) -> Option<&'static Trays> {
+        self.trays.get().or_else(|| {
+            let _guard = self.arena()?.mapping.try_lock()?;
+            if self.trays.get().is_none() {
+                // SAFETY: zeroes are empty trays.
+                self.trays.set(unsafe { permanent::zeroed() }?);
+            }
+            self.trays.get()
+        })
+    }
+
     /// The trays, if a helper serves them.
     #[inline]
     pub fn served_trays(&self, arena: &Arena) -> Option<&'static Trays> {
         arena.desk.takes_errands.load(Relaxed).then(|| self.trays.get()).flatten()
     }
+
+    /// Offers one batch of freed blocks to `keep`, and frees those that it declines. Says whether
+    /// there was a batch.
+    #[inline]
+    pub fn unpack(&self, arena: &Arena, mut keep: impl FnMut(usize, Class) -> bool) -> bool {
+        let mut trays = self.trays.get().into_iter().flat_map(|trays| &trays.for_freed);
+        let Some((tray, mut batch)) = trays.find_map(|tray| Some((tray, tray.try_lock_if(FREED)?)))
+        else {
+            return false;
+        };
+        let mut declined = 0;
+        for block in batch.blocks[..batch.len].iter().map(|slot| slot.load(Relaxed)) {
+            // SAFETY: the block is in a span.
+            if !unsafe { Tag::of(block) }.class().is_some_and(|class| keep(block, class)) {
+                batch.blocks[declined].store(block, Relaxed);
+                declined += 1;
+            }
+        }
+        batch.len = declined;
+        tray.clear(&batch, arena);
+        true
+    }
+}
+
+/// Does what [`shard::send_home`] does, by way of the shards' trays where they have room.
+///
+/// # Safety
+/// The blocks are small, in use, and the caller's to free.
+pub unsafe fn post_home(mut blocks: &[AtomicUsize], from: &Arena) {
+    // SAFETY: the blocks are in spans.
+    let tag = |slot: &AtomicUsize| unsafe { Tag::of(slot.load(Relaxed)) };
+    while let Some(owner) = blocks.first().map(|first| tag(first).owner.load(Relaxed)) {
+        let (mut others, mut bytes) = (0, 0);
+        for slot in blocks {
+            if tag(slot).owner.load(Relaxed) == owner {
+                bytes += tag(slot).class().map_or(0, Class::size);
+            } else {
+                let other = slot.load(Relaxed);
+                slot.store(blocks[others].load(Relaxed), Relaxed);
+                blocks[others].store(other, Relaxed);
+                others += 1;
+            }
+        }
+        let batch;
+        (blocks, batch) = blocks.split_at(others);
+        let shard =
+            Shard::numbered(owner).filter(|shard| batch.len() >= BATCH_MIN && shard.has_threads());
+        let post = |shard: &&Shard| {
+            let trays = shard.trays_or_new().zip(shard.arena());
+            // SAFETY: as the caller promises.
+            trays.is_some_and(|(trays, arena)| unsafe { trays.hand_over(batch, bytes, arena) })
+        };
+        match shard.filter(post) {
+            Some(shard) => shard.note_freed(batch.len(), from),
+            // SAFETY: as the caller promises.
+            None => _ = unsafe { shard::send_home(batch, from) },
+        }
+    }
 }
 
 impl Trays {
-    /// Leaves `blocks`, of so many `bytes`, for the helper to free, if a tray is empty.
+    /// Leaves the shard's own `blocks`, of so many `bytes`, on a tray, if one is empty.
     ///
     /// # Safety
     /// The blocks are small, in use, and the caller's to free.
@@ -102,14 +183,17 @@ impl Trays {
         batch.len = blocks.len();
         tray.set(&batch, FREED, bytes);
         drop(batch);
-        arena.desk.bell.ring(Call::Errand);
+        if arena.desk.takes_errands.load(Relaxed) {
+            arena.desk.bell.ring(Call::Errand);
+        }
+        announce_idle_memory();
         true
     }
 
     /// Fills the end of `slots` with prepared blocks of `class`, if there are any, and orders the
     /// next batch. Returns how many it got.
     pub fn collect(&self, class: Class, slots: &[AtomicUsize], arena: &Arena) -> usize {
-        let tray = &self.for_orders[class.index() % TRAYS];
+        let tray = &self.for_orders[class.index() % FOR_ORDERS];
         let is_ours = |batch: &Guard<Batch>| batch.class == class && batch.len <= slots.len();
         let ready = tray.try_lock_if(READY).filter(is_ours);
         let count = ready.as_ref().map_or(0, |batch| batch.len);
@@ -130,13 +214,7 @@ impl Arena {
     pub fn run_errands(&self) -> bool {
         let mut worked = false;
         for shard in self.shards_of_threads() {
-            if shard.trays.get().is_none() {
-                let _guard = self.mapping.lock();
-                // SAFETY: zeroes are empty trays.
-                unsafe { permanent::zeroed::<Trays>() }
-                    .into_iter()
-                    .for_each(|trays| shard.trays.set(trays));
-            }
+            shard.trays_or_new();
             for tray in shard.all_trays() {
                 if let Some(batch) = tray.try_lock_if(FREED) {
                     tray.clear(&batch, self);

@@ -7,10 +7,13 @@ use super::units::KIB;
 const MOST_BLOCKS: usize = 256;
 
 /// What a bin of small blocks may hold.
-const MOST_BYTES: usize = 128 * KIB;
+const MOST_BYTES: usize = 32 * KIB;
 
-/// With fewer, a bin of the largest classes would miss on most calls.
-const FEWEST_BLOCKS: usize = 8;
+/// A bin of larger blocks may hold this much if that is no more than [`FEW_BLOCKS`], and always
+/// has room for [`FEWEST_BLOCKS`]. With fewer it would miss on most calls.
+const FEW_BYTES: usize = 256 * KIB;
+const FEW_BLOCKS: usize = 16;
+const FEWEST_BLOCKS: usize = 4;
 
 /// A bin starts this small, since most threads use few blocks of most classes.
 const FIRST_BYTES: usize = KIB;
@@ -26,11 +29,11 @@ pub fn next_capacity(class: Option<Class>, capacity: usize) -> usize {
     let Some(size) = class.map(Class::size) else {
         return (4 * capacity).clamp(16, OUTBOUND_BLOCKS);
     };
-    let most = (MOST_BYTES / size).clamp(FEWEST_BLOCKS, MOST_BLOCKS);
+    let most =
+        (MOST_BYTES / size).clamp((FEW_BYTES / size).clamp(FEWEST_BLOCKS, FEW_BLOCKS), MOST_BLOCKS);
     match capacity {
         0 => (FIRST_BYTES / size).clamp(1, 16),
-        _ if size > FIRST_BYTES => most.min(2 * capacity),
-        _ => most.min(4 * capacity),
+        _ => most.min(2 * capacity),
     }
 }
 

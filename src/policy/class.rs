@@ -10,11 +10,17 @@ use core::alloc::Layout;
 #[derive(Clone, Copy, PartialEq, Eq, Debug, Default)]
 pub struct Class(u8);
 
-/// Up to this size, a table gives the class faster than arithmetic does.
-const TABULATED: usize = KIB;
+/// The offset of a block's last byte, once its size is rounded up to its alignment.
+#[inline(always)]
+const fn last_byte(layout: Layout) -> usize {
+    layout.size().wrapping_sub(1) | (layout.align() - 1)
+}
 
-const BY_EIGHTHS: [Class; TABULATED / 8] = {
-    let (mut table, mut eighth) = ([Class(0); TABULATED / 8], 0);
+/// Nearly all blocks are no larger than this. A table gives their class.
+pub const TINY_MAX: usize = KIB;
+
+const BY_EIGHTHS: [Class; TINY_MAX / 8] = {
+    let (mut table, mut eighth) = ([Class(0); TINY_MAX / 8], 0);
     while eighth < table.len() {
         table[eighth] = Class::of_last_byte(eighth * 8);
         eighth += 1;
@@ -62,6 +68,7 @@ const SHAPES: [Shape; Class::COUNT] = {
 impl Class {
     pub const COUNT: usize = Self::of_last_byte(SMALL_MAX - 1).0 as usize + 1;
 
+    #[inline(always)]
     const fn of_last_byte(offset: usize) -> Self {
         let shift = (offset | 64).ilog2() as usize - 3;
         Self(((offset >> shift) + 8 * (shift - 3)) as u8)
@@ -70,14 +77,24 @@ impl Class {
     /// The class of a small block, or `None` for a large one.
     #[inline(always)]
     pub const fn of(layout: Layout) -> Option<Self> {
-        let last = layout.size().wrapping_sub(1) | (layout.align() - 1);
-        if last < TABULATED {
-            Some(BY_EIGHTHS[last / 8])
-        } else if last < SMALL_MAX && layout.align() <= PAGE {
-            Some(Self::of_last_byte(last))
-        } else {
-            None
+        match Self::of_tiny(layout) {
+            None if last_byte(layout) < SMALL_MAX && layout.align() <= PAGE => {
+                Some(Self::of_last_byte(last_byte(layout)))
+            }
+            class => class,
         }
+    }
+
+    /// The class of a block of up to [`TINY_MAX`].
+    #[inline(always)]
+    pub const fn of_tiny(layout: Layout) -> Option<Self> {
+        let last = last_byte(layout);
+        if last < TINY_MAX { Some(BY_EIGHTHS[last / 8]) } else { None }
+    }
+
+    #[inline(always)]
+    pub const fn from_index(index: usize) -> Option<Self> {
+        if index < Self::COUNT { Some(Self(index as u8)) } else { None }
     }
 
     pub fn all() -> impl Iterator<Item = Self> {

@@ -42,6 +42,10 @@ pub const RUN_MAX: usize = 12 * GIB;
 /// The first frames of an arena stay on small pages, so that a small program stays small.
 pub const NURSERY_FRAMES: usize = 2;
 
+/// An arena that has handed out this much is no longer a small program's. The nursery is larger,
+/// since the spans of many classes are mostly untouched.
+pub const NURSERY_HELD_MAX: usize = 3 * MIB / 2;
+
 /// A length in pages.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Debug, Default)]
 pub struct Pages(pub usize);

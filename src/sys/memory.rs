@@ -169,6 +169,8 @@ pub enum Advice {
     SmallPages = libc::MADV_NOHUGEPAGE,
     /// Splits a huge page that the range covers in part, so that the part can really be freed.
     Split = libc::MADV_COLD,
+    /// Replaces small pages with a huge one at once. Needs Linux 6.1.
+    Collapse = 25,
     /// Faults pages in, and reports a shortage instead of raising `SIGBUS`. Needs Linux 5.14.
     Populate = libc::MADV_POPULATE_WRITE,
 }

@@ -128,13 +128,18 @@ impl Cache {
 
     /// Frees all that this thread's cache holds.
     pub(super) fn empty_own() {
-        let Some(cache) = Self::attached() else {
-            return;
-        };
+        Self::empty_own_above(0);
+    }
+
+    /// Frees all that this thread's cache holds, but for its own blocks of up to `size` bytes.
+    pub(super) fn empty_own_above(size: usize) {
+        let Some(cache) = Self::attached() else { return };
         cache.slots.close();
         cache.release_chunks();
         let guard = cache.lock.lock();
-        cache.all_bins().for_each(|(bin, _)| bin.close());
+        let emptied =
+            cache.all_bins().filter(|(_, class)| class.is_none_or(|class| class.size() > size));
+        emptied.for_each(|(bin, _)| bin.close());
         drop(guard);
         // SAFETY: this thread is the owner.
         unsafe { cache.sweep_closed_bins() };

@@ -1,10 +1,13 @@
 //! How a thread gets a cache, moves it to another node, and gives it up.
 //!
-//! Caches are never freed. One whose thread has ended waits for the next thread.
+//! Caches are never freed. One whose thread has ended waits for the next thread. A few of those stay
+//! *warm*: they keep their shard and their tiny blocks, as the cache of a sleeping thread would, and
+//! are swept like one. So threads that come and go neither fill nor empty bins.
 
 use crate::node::Arena;
 use crate::node::permanent::{self, Link};
 use crate::node::settings::settings;
+use crate::policy::class::TINY_MAX;
 use crate::sys::lock::{Hold, Lock};
 use crate::sys::sync::AtomicU32;
 use crate::sys::thread::ExitHook;
@@ -12,15 +15,21 @@ use crate::thread::cache::Cache;
 use crate::thread::local::{self, ENDED, NO_CACHE};
 use crate::thread::{small, sweep};
 use core::ffi::c_void;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::OnceLock;
 
 /// A thread that has only freed gets a cache after this many blocks. The C library frees a few
 /// after the last exit hook has run, and a cache made then would never be given up.
 const UNCACHED_FREES: u32 = 8;
 
+/// A warm cache holds about a mebibyte at most.
+const WARM_MAX: usize = 4;
+
 static ALL: Link<Cache> = Link::new();
-static VACANT: Link<Cache> = Link::new();
+static WARM: Link<Cache> = Link::new();
+static COLD: Link<Cache> = Link::new();
+/// How many caches are warm or about to be.
+static WARM_COUNT: AtomicUsize = AtomicUsize::new(0);
 static REGISTRY: Lock<()> = Lock::with_state(AtomicU32::new(0));
 static EXIT_HOOK: OnceLock<Option<ExitHook>> = OnceLock::new();
 
@@ -45,9 +54,7 @@ impl Cache {
     /// This thread's cache, drawing on the node that the thread is on now.
     #[inline]
     pub(super) fn for_allocating() -> Option<&'static Self> {
-        let Some(cache) = Self::attached() else {
-            return Self::attach();
-        };
+        let cache = Self::attached().or_else(Self::attach)?;
         if cache.has_moved() {
             cache.follow();
         }
@@ -100,11 +107,7 @@ impl Cache {
     fn attach() -> Option<&'static Self> {
         let has_ended = local::with(|local| local.uncached_frees.get() == ENDED);
         let hook = EXIT_HOOK.get()?.filter(|_| !has_ended)?;
-        let cache = Self::vacant()?;
-        if cache.join().is_none() {
-            cache.vacate();
-            return None;
-        }
+        let cache = Self::take_warm().or_else(Self::take_cold)?;
         // Setting the hook may allocate, which finds the cache in place.
         local::with(|local| local.cache.set(cache));
         if !hook.set(cache) {
@@ -113,36 +116,50 @@ impl Cache {
         Self::attached()
     }
 
-    fn vacant() -> Option<&'static Self> {
+    fn take_warm() -> Option<&'static Self> {
         let _guard = REGISTRY.lock();
-        VACANT.take_first(|cache| &cache.next_vacant).or_else(|| {
+        WARM.take_first(|cache| &cache.next_vacant)
+            .inspect(|_| _ = WARM_COUNT.fetch_sub(1, Relaxed))
+    }
+
+    fn take_cold() -> Option<&'static Self> {
+        let guard = REGISTRY.lock();
+        let cache = COLD.take_first(|cache| &cache.next_vacant).or_else(|| {
             // SAFETY: all zeroes is a cache that nobody uses.
             let cache: &Self = unsafe { permanent::zeroed() }?;
             ALL.prepend(cache, |cache| &cache.next);
             Some(cache)
-        })
+        })?;
+        drop(guard);
+        if cache.join().is_none() {
+            cache.vacate(&COLD);
+            return None;
+        }
+        Some(cache)
     }
 
-    fn vacate(&'static self) {
+    fn vacate(&'static self, list: &Link<Self>) {
         let _guard = REGISTRY.lock();
-        VACANT.prepend(self, |cache| &cache.next_vacant);
+        list.prepend(self, |cache| &cache.next_vacant);
     }
 
     /// Gives up this thread's cache. Whatever it allocates later goes straight to an arena.
     fn detach() {
-        let Some(cache) = Self::attached() else {
-            return;
-        };
-        Self::empty_own();
-        // SAFETY: this thread is the owner, and has just emptied the bins.
-        unsafe { small::free_stacks(cache) };
+        let Some(cache) = Self::attached() else { return };
+        let one_more = |count: usize| (count < WARM_MAX).then_some(count + 1);
+        let stays_warm = WARM_COUNT.fetch_update(Relaxed, Relaxed, one_more).is_ok();
+        Self::empty_own_above(if stays_warm { TINY_MAX } else { 0 });
+        if !stays_warm {
+            // SAFETY: this thread is the owner, and has just emptied the bins.
+            unsafe { small::free_stacks(cache) };
+            cache.shard.get().inspect(|shard| shard.leave());
+        }
         local::with(|local| {
             local.cache.set(&NO_CACHE);
             local.uncached_frees.set(ENDED);
         });
         cache.reach.iter().for_each(|reach| reach.store(0, Relaxed));
-        cache.shard.get().inspect(|shard| shard.leave());
-        cache.vacate();
+        cache.vacate(if stays_warm { &WARM } else { &COLD });
     }
 }
 

@@ -1,10 +1,10 @@
 //! Small blocks: hits in a thread's bins, and the refills and flushes that follow a miss.
 
-use crate::node::Arena;
 use crate::node::arena::Want;
 use crate::node::desk::announce_idle_memory;
 use crate::node::region::{Region, Tag};
 use crate::node::shard::{self, Client, Shard};
+use crate::node::{Arena, tray};
 use crate::policy::bins::{OUTBOUND_SIZE_MAX, batch, next_capacity};
 use crate::policy::class::Class;
 use crate::sys::memory;
@@ -179,9 +179,12 @@ impl Cache {
             let guard = self.lock.lock();
             let was_open = bin.is_open();
             // SAFETY: this thread is the owner and holds the lock.
-            let (len, stack) = unsafe { (bin.reopen(), bin.stack()) };
-            let mut blocks = 0..len;
-            if len == 0 {
+            let (_, stack) = unsafe { (bin.reopen(), bin.stack()) };
+            // SAFETY: the bins are this thread's, and the blocks are free and of its shard.
+            let keep = |block: usize, class: Class| unsafe { self.bin(class).push(block) };
+            while !has_searched && bin.len() == 0 && shard.unpack(arena, keep) {}
+            let mut blocks = 0..bin.len();
+            if blocks.is_empty() {
                 let slots = &stack[..batch(stack.len())];
                 let trays = shard.served_trays(arena).filter(|_| !has_searched);
                 let count = match trays.map_or(0, |trays| trays.collect(class, slots, arena)) {
@@ -228,15 +231,19 @@ impl Cache {
             let (len, stack) = (bin.reopen(), bin.stack());
             if len == stack.len() {
                 let oldest = &stack[..kind.map_or(len, |_| batch(len))];
-                let bytes = kind
-                    .map_or_else(|| self.bytes_in(bin, None), |class| oldest.len() * class.size());
-                if !shard
-                    .served_trays(arena)
-                    .is_some_and(|trays| trays.hand_over(oldest, bytes, arena))
-                {
-                    shard::send_home(oldest, arena);
+                if kind.is_none() {
+                    self.delivered.add(self.bytes_in(bin, None) as u64);
+                    tray::post_home(oldest, arena);
+                } else {
+                    // Only the bins of smaller blocks hold none but the shard's own.
+                    let trays =
+                        shard.served_trays(arena).filter(|_| class.size() <= OUTBOUND_SIZE_MAX);
+                    if !trays.is_some_and(|trays| {
+                        trays.hand_over(oldest, oldest.len() * class.size(), arena)
+                    }) {
+                        shard::send_home(oldest, arena);
+                    }
                 }
-                self.delivered.add(kind.map_or(bytes as u64, |_| 0));
                 bin.keep(oldest.len()..len);
             }
             self.push(bin, kind, block, class)
