@@ -10,7 +10,17 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 /// A run that lasts this many seconds has hung: the longest sleeps for 15.
-const TIME_LIMIT: u32 = 120;
+const TIME_LIMIT: u32 = 60;
+
+/// The error of a job that was stopped at the time limit.
+#[derive(Debug)]
+pub struct Hung(String);
+
+impl fmt::Display for Hung {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "`{}` did not end within {TIME_LIMIT} s", self.0)
+    }
+}
 
 pub struct Job {
     pub program: PathBuf,
@@ -42,7 +52,7 @@ impl Job {
         let output = output.with_context(|| format!("cannot start `{self}`"))?;
         let status = output.status;
         let hung = status.signal() == Some(libc::SIGALRM);
-        ensure!(!hung, "`{self}` did not end within {TIME_LIMIT} s");
+        ensure!(!hung, Hung(self.to_string()));
         ensure!(status.success(), "`{self}` failed: {status}");
         serde_json::from_slice(&output.stdout).with_context(|| format!("`{self}` gave no report"))
     }
