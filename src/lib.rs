@@ -84,6 +84,9 @@ pub mod hwloc;
 #[cfg(feature = "pinned")]
 pub mod pinned;
 
+#[cfg(all(feature = "internal-capi", target_os = "linux", target_pointer_width = "64"))]
+#[doc(hidden)]
+pub use heap::raw;
 #[cfg(feature = "allocator-api2")]
 pub use on_node::OnNode;
 pub use options::{Config, Helper, HugePages, Placement};

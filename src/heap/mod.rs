@@ -8,6 +8,8 @@
 mod census;
 #[cfg(feature = "allocator-api2")]
 pub mod on_node;
+#[cfg(feature = "internal-capi")]
+pub mod raw;
 mod setup;
 
 pub use census::stats;

@@ -31,14 +31,22 @@ pub fn ensure_from_outside() {
     }
 }
 
-#[cold]
-fn set_up(config: &Config) {
+/// Installs the fork handlers, the first time.
+pub fn watch_forks() {
     static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
     // The C library may allocate in here, and so come back to this function.
     if !HAS_HANDLERS.swap(true, Relaxed) {
         thread::on_fork(before_fork, after_fork, after_fork_in_child);
-        thread::stay_loaded();
+        // libnumaheap.so is linked to stay loaded, and the loader itself may be its caller.
+        if !cfg!(feature = "internal-capi") {
+            thread::stay_loaded();
+        }
     }
+}
+
+#[cold]
+fn set_up(config: &Config) {
+    watch_forks();
     let _guard = SETTING_UP.lock();
     if IS_READY.load(Acquire) {
         return;

@@ -1,0 +1,104 @@
+//! The header's functions for the heap: statistics, reserving, trimming and nodes.
+
+use crate::blocks;
+use crate::error::Failure;
+use core::ffi::{c_int, c_void};
+use heap::OnNode;
+use libc::{EINVAL, ENOENT, ENOMEM};
+
+/// Fills a caller's structure of `size` bytes with as many `figures` as it has room for, and the
+/// rest of it with zeroes. So it does not matter which of header and library is the newer.
+///
+/// # Safety
+/// `out` is null, or points to `size` bytes that may be written.
+pub unsafe fn report(figures: &[u64], out: *mut u8, size: usize) -> Result<(), Failure> {
+    if out.is_null() {
+        return Err(Failure::new(EINVAL, "the structure to fill is NULL"));
+    }
+    // SAFETY: as the caller promises.
+    unsafe {
+        out.write_bytes(0, size);
+        out.copy_from_nonoverlapping(figures.as_ptr().cast(), size.min(size_of_val(figures)));
+    }
+    Ok(())
+}
+
+pub fn status(result: Result<(), Failure>) -> c_int {
+    result.map_or_else(Failure::minus_one, |()| 0)
+}
+
+/// The fields of `numaheap_stats_t`, in its order. New ones go at the end.
+macro_rules! figures {
+    ($stats:expr) => {
+        figures!($stats; live resident peak cached idle stock small_hits small_misses chunk_hits
+            chunk_misses prefaulted_by_workers prefaulted_by_helper purged purges spills
+            cross_node_frees)
+    };
+    ($stats:expr; $($field:ident)+) => {
+        [$($stats.$field as u64),+]
+    };
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn numaheap_stats(out: *mut u8, size: usize) -> c_int {
+    let stats = heap::stats();
+    // SAFETY: the header asks this of the caller.
+    status(unsafe { report(&figures!(stats), out, size) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn numaheap_node_stats(node: c_int, out: *mut u8, size: usize) -> c_int {
+    let stats = heap::stats();
+    let figures = match stats.nodes().iter().find(|it| Ok(it.node) == node.try_into()) {
+        Some(stats) => Ok(figures!(stats)),
+        None => on_node(node).map(|_| figures!(heap::NodeStats::default())),
+    };
+    // SAFETY: the header asks this of the caller.
+    status(figures.and_then(|figures| unsafe { report(&figures, out, size) }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn numaheap_reserve(bytes: usize) -> c_int {
+    status(heap::reserve(bytes).map_err(Failure::from))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn numaheap_trim() {
+    heap::trim();
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn numaheap_node_of(address: *const c_void) -> c_int {
+    let unknown = "the page is not in RAM, or the kernel will not say where";
+    heap::node_of(address)
+        .map_or_else(|| Failure::new(ENOENT, unknown).minus_one(), |it| it as c_int)
+}
+
+pub fn node_number(node: c_int) -> Result<u32, Failure> {
+    node.try_into().map_err(|_| Failure::new(EINVAL, format_args!("node {node} is negative")))
+}
+
+fn on_node(node: c_int) -> Result<OnNode, Failure> {
+    Ok(OnNode::new(node_number(node)?)?)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn numaheap_alloc_on_node(size: usize, node: c_int) -> *mut u8 {
+    allocate(blocks::ALIGN, size, node).unwrap_or_else(Failure::null)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn numaheap_aligned_alloc_on_node(align: usize, size: usize, node: c_int) -> *mut u8 {
+    allocate(align, size, node).unwrap_or_else(Failure::null)
+}
+
+fn allocate(align: usize, size: usize, node: c_int) -> Result<*mut u8, Failure> {
+    if !align.is_power_of_two() {
+        return Err(Failure::new(EINVAL, format_args!("alignment {align} is not a power of two")));
+    }
+    let block = blocks::allocate_on(on_node(node)?, size, align);
+    if block.is_null() {
+        return Err(Failure::new(ENOMEM, format_args!("no room for {size} bytes on node {node}")));
+    }
+    Ok(block)
+}

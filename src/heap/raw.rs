@@ -1,0 +1,253 @@
+//! Blocks that are freed by their address alone, for `libnumaheap.so`. This is no part of the API.
+//!
+//! A small block's class is in the tag of its page already. A large block gets a tag here, which
+//! says that it is large and how long it is, so Rust's allocations pay nothing for this. A giant has
+//! no tag and may lie anywhere, but its address is one of the few that [`may_be_large`].
+
+use super::{on_node, or_null};
+use crate::node::giant::Giant;
+use crate::node::region::Tag;
+use crate::options::Config;
+use crate::policy::class::Class;
+use crate::policy::units::{CHUNK_MAX, KIB, PAGE, REGION, SMALL_MAX};
+use crate::sys::memory::pointer;
+use crate::thread::{large, small};
+use crate::{OnNode, helper};
+use core::alloc::Layout;
+use core::sync::atomic::Ordering::Relaxed;
+
+/// Installs the fork handlers now rather than at the first allocation.
+pub fn watch_forks() {
+    super::setup::watch_forks();
+}
+
+/// The alignment of `max_align_t`, which every block has.
+pub const ALIGN: usize = 16;
+
+/// An alignment that makes a block of any size large, and keeps it out of the chunk slots.
+const OVERALIGNED: usize = 2 * PAGE;
+
+/// In a tag, in place of a class. The other two fields then hold the run's length in pages.
+const LARGE: u8 = u8::MAX;
+
+const _: () = assert!(Class::COUNT <= LARGE as usize && REGION / PAGE < 1 << 24);
+
+/// Only the variables can configure a C program's heap.
+const CONFIG: &Config = &Config::new();
+
+/// What the address of a block says about it.
+#[derive(Clone, Copy)]
+enum Kind {
+    Small(Class),
+    /// With a layout that leads the heap to the same run or giant as the original one.
+    Large(Layout),
+}
+
+/// True of null, of every run and of every giant, which the kernel puts on a page of its own.
+#[inline(always)]
+fn may_be_large(address: usize) -> bool {
+    address.is_multiple_of(4 * KIB)
+}
+
+impl Kind {
+    /// # Safety
+    /// The block came from this module and is in use.
+    #[inline(always)]
+    unsafe fn of(block: usize) -> Self {
+        // SAFETY: a block that is no giant is in a run, and its tag is a span's or was written by
+        // `tagged`. Neither its size nor these alignments are near the limits of a layout.
+        unsafe {
+            let large = |size, is_plain| {
+                let align = if is_plain { ALIGN } else { OVERALIGNED };
+                Self::Large(Layout::from_size_align_unchecked(size, align))
+            };
+            if !may_be_large(block) {
+                return Self::Small(class_of(block).unwrap_unchecked());
+            }
+            if let Some(giant) = Giant::at(block) {
+                return large(giant.size(), giant.size() > CHUNK_MAX);
+            }
+            class_of(block).map(Self::Small).unwrap_or_else(|| {
+                let Tag { offset: high, owner: low, .. } = Tag::of(block);
+                let pages = usize::from(high.load(Relaxed)) << 16 | usize::from(low.load(Relaxed));
+                large(pages * PAGE, pages * PAGE > SMALL_MAX)
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn size(self) -> usize {
+        match self {
+            Self::Small(class) => class.size(),
+            Self::Large(layout) => layout.size(),
+        }
+    }
+}
+
+/// # Safety
+/// The block is in a run.
+#[inline(always)]
+unsafe fn class_of(block: usize) -> Option<Class> {
+    // SAFETY: as the caller promises.
+    unsafe { Tag::of(block) }.class()
+}
+
+/// Gives a large block its tag.
+///
+/// # Safety
+/// The block is null, or has just been allocated or resized with `layout`.
+#[inline(always)]
+unsafe fn tagged(block: *mut u8, layout: Layout) -> *mut u8 {
+    if Class::of(layout).is_none() && !block.is_null() && Giant::at(block.addr()).is_none() {
+        // SAFETY: a large block that is no giant is a run, whose tags nobody else uses.
+        let (tag, pages) = (unsafe { Tag::of(block.addr()) }, large::pages_for(layout.size()).0);
+        tag.class.store(LARGE, Relaxed);
+        tag.offset.store((pages >> 16) as u8, Relaxed);
+        tag.owner.store(pages as u16, Relaxed);
+    }
+    block
+}
+
+/// The layout of a request, unless it is impossible. An empty block is a block like any other.
+#[inline(always)]
+fn layout_for(size: usize, align: usize) -> Option<Layout> {
+    Layout::from_size_align(size.max(1), align.max(ALIGN)).ok()
+}
+
+/// Allocates a block, or returns what `otherwise` makes of the failure. Having that as an argument
+/// leaves a hit with nothing to do afterwards, and so with no stack frame.
+#[inline(always)]
+pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mut u8 {
+    #[inline(never)]
+    fn elsewhere(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mut u8 {
+        let block = allocate(size, ALIGN, false);
+        if block.is_null() { otherwise(size) } else { block }
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn missed(
+        size: usize,
+        class: Class,
+        otherwise: impl FnOnce(usize) -> *mut u8,
+    ) -> *mut u8 {
+        // SAFETY: `take` has just failed for this class.
+        let block = unsafe { super::refill(class, CONFIG) };
+        if block.is_null() { otherwise(size) } else { block }
+    }
+
+    if !(1..=SMALL_MAX).contains(&size) {
+        return elsewhere(size, otherwise);
+    }
+    // SAFETY: such a size makes a valid layout, and a small one. A miss is followed by its refill.
+    unsafe {
+        let class = Class::of(Layout::from_size_align_unchecked(size, ALIGN)).unwrap_unchecked();
+        match small::take(class) {
+            Some(block) => pointer(block),
+            None => missed(size, class, otherwise),
+        }
+    }
+}
+
+/// Allocates a block, or returns null. `align` is a power of two.
+#[inline(always)]
+pub fn allocate(size: usize, align: usize, zeroed: bool) -> *mut u8 {
+    let Some(layout) = layout_for(size, align) else {
+        return or_null(None);
+    };
+    let block = match zeroed {
+        true => super::allocate_zeroed(layout, CONFIG),
+        false => super::allocate(layout, CONFIG),
+    };
+    // SAFETY: it has just been allocated.
+    unsafe { tagged(block, layout) }
+}
+
+/// Allocates a block on one node, or returns null. `align` is a power of two.
+pub fn allocate_on(node: OnNode, size: usize, align: usize) -> *mut u8 {
+    let Some(layout) = layout_for(size, align) else {
+        return or_null(None);
+    };
+    // SAFETY: it has just been allocated.
+    unsafe { tagged(on_node::allocate(node.node(), layout, false), layout) }
+}
+
+/// Frees a block.
+///
+/// # Safety
+/// It is null, or came from this module and is not used again.
+#[inline(always)]
+pub unsafe fn free(block: *mut u8) {
+    #[inline(never)]
+    unsafe fn free_any(block: usize) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            match Kind::of(block) {
+                Kind::Small(class) => super::free_small(block, class),
+                Kind::Large(layout) if large::put(block, layout) => {}
+                Kind::Large(layout) => {
+                    large::free(block, layout);
+                    // glibc frees a thread's variables under a lock that starting a thread takes.
+                    // They can be as large as a chunk.
+                    helper::attend(layout.size() > CHUNK_MAX);
+                }
+            }
+        }
+    }
+
+    // SAFETY: as the caller promises. What cannot be large has a class.
+    unsafe {
+        if !may_be_large(block.addr()) {
+            super::free_small(block.addr(), class_of(block.addr()).unwrap_unchecked());
+        } else if !block.is_null() {
+            free_any(block.addr());
+        }
+    }
+}
+
+/// How many bytes of a block may be used.
+///
+/// # Safety
+/// It came from this module and is in use.
+#[inline]
+pub unsafe fn usable_size(block: *mut u8) -> usize {
+    // SAFETY: as the caller promises.
+    unsafe { Kind::of(block.addr()) }.size()
+}
+
+/// Resizes a block, keeping no more than the usual alignment. After null it is as it was.
+///
+/// # Safety
+/// It came from this module and is in use.
+#[inline]
+pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
+    let Some(new) = layout_for(size, ALIGN) else {
+        return or_null(None);
+    };
+    // SAFETY: as the caller promises. The copy is between two blocks at least that long.
+    unsafe {
+        let kind = Kind::of(block.addr());
+        // Programs count on being able to shrink a block, however short memory is.
+        let unmoved = || if size <= kind.size() { block } else { or_null(None) };
+        let moved = match (kind, Class::of(new)) {
+            // A move that frees less than half of the block is not worth its copy.
+            (Kind::Small(class), Some(to))
+                if (to.size()..2 * to.size()).contains(&class.size()) =>
+            {
+                return block;
+            }
+            (Kind::Small(_), None) => tagged(super::outgrow(new, CONFIG), new),
+            (Kind::Large(old), None) if old.align() == ALIGN => {
+                let resized = tagged(super::resize_large(block.addr(), old, new, CONFIG), new);
+                return if resized.is_null() { unmoved() } else { resized };
+            }
+            _ => allocate(size, ALIGN, false),
+        };
+        if moved.is_null() {
+            return unmoved();
+        }
+        moved.copy_from_nonoverlapping(block, kind.size().min(size));
+        free(block);
+        moved
+    }
+}
