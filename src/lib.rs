@@ -51,6 +51,7 @@
 //! |---|---|
 //! | `allocator-api2` | `OnNode`, an allocator for one node |
 //! | `serde` | `Serialize` for [`Stats`] |
+//! | `checked` | An abort, with one line that says why, on a double free, an overflow and other misuse |
 //! | `pinned` | The `pinned` module: a pool of locked memory for GPU staging, io_uring and RDMA |
 //! | `cuda` | Its CUDA back end, which loads the driver at run time |
 //! | `hwloc` | The `hwloc` module: cores and caches, for placing threads |
@@ -58,6 +59,8 @@
 
 #![deny(unsafe_code)]
 
+#[cfg(all(feature = "checked", target_os = "linux", target_pointer_width = "64"))]
+mod checked;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod heap;
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
@@ -94,6 +97,12 @@ pub use report::{Error, Fallback, NodeStats, Stats};
 
 use core::alloc::{GlobalAlloc, Layout};
 
+// What the handles call: the heap itself, or a layer with the same functions that watches it.
+#[cfg(all(feature = "checked", target_os = "linux", target_pointer_width = "64"))]
+use checked as entry;
+#[cfg(not(all(feature = "checked", target_os = "linux", target_pointer_width = "64")))]
+use heap as entry;
+
 /// A handle to the process's one heap. Make it the `#[global_allocator]`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct NumaHeap {
@@ -120,25 +129,25 @@ unsafe impl GlobalAlloc for NumaHeap {
     #[inline(always)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: see above.
-        unsafe { heap::allocate(layout, &self.config) }
+        unsafe { entry::allocate(layout, &self.config) }
     }
 
     #[inline(always)]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: see above.
-        unsafe { heap::allocate_zeroed(layout, &self.config) }
+        unsafe { entry::allocate_zeroed(layout, &self.config) }
     }
 
     #[inline(always)]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: see above.
-        unsafe { heap::free(block, layout) }
+        unsafe { entry::free(block, layout) }
     }
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: see above.
-        unsafe { heap::reallocate(block, layout, size, &self.config) }
+        unsafe { entry::reallocate(block, layout, size, &self.config) }
     }
 }
 

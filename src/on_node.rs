@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use crate::Error;
-use crate::heap::on_node;
+use crate::entry::on_node;
 use allocator_api2::alloc::{AllocError, Allocator};
 use core::alloc::Layout;
 use core::ptr::{self, NonNull};

@@ -67,6 +67,10 @@ fn figures_of(arena: &'static Arena, all_held: &mut usize) -> NodeStats {
         figures.chunk_hits += cache.chunk_hits.get();
         figures.chunk_misses += cache.chunk_misses.get();
     }
+    #[cfg(feature = "checked")]
+    {
+        figures.cached += crate::checked::quarantined_in(arena);
+    }
     let held = arena.small_bytes() + counters.large.load(Relaxed);
     *all_held += held;
     NodeStats { live: held.saturating_sub(figures.cached), ..figures }

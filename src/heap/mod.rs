@@ -8,6 +8,8 @@
 mod census;
 #[cfg(feature = "allocator-api2")]
 pub mod on_node;
+#[cfg(feature = "checked")]
+pub mod origin;
 #[cfg(feature = "internal-capi")]
 pub mod raw;
 mod setup;
@@ -223,6 +225,8 @@ fn reserve_here(requested: usize) -> Result<(), Error> {
 
 pub fn trim() {
     setup::ensure_from_outside();
+    #[cfg(feature = "checked")]
+    crate::checked::trim();
     // Or the helper would replace the stock at once.
     Arena::all().for_each(Arena::cancel_demand);
     sweep::everything();

@@ -66,6 +66,8 @@ fn set_up(config: &Config) {
 /// fixed once the locks before it are held.
 fn each_lock(mut visit: impl FnMut(&'static dyn Hold)) {
     visit(&SETTING_UP);
+    #[cfg(feature = "checked")]
+    crate::checked::each_lock(&mut visit);
     life::each_lock(&mut visit);
     Arena::each_lock(visit);
 }
@@ -93,6 +95,8 @@ extern "C" fn after_fork_in_child() {
 static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_exit() {
+    #[cfg(feature = "checked")]
+    crate::checked::inspect_everything();
     if IS_READY.load(Acquire) && settings::settings().options.stats {
         stderr::text(format_args!("{}\n", super::stats()));
     }

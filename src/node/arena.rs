@@ -119,7 +119,7 @@ impl Counters {
 pub struct Arena {
     pub site: Site,
     /// Counts from one, in order of creation.
-    pub(super) number: u16,
+    pub number: u16,
     pub(super) regions: Link<Region>,
     pub(super) shards: [Link<Shard>; SHARDS_PER_ARENA],
     /// Held while free pages are out of the map to be purged or stocked. Whoever must see all
@@ -136,7 +136,7 @@ pub struct Arena {
 const SITES: usize = 8 * size_of::<NodeSet>() + 1;
 
 /// With [`SHARDS_PER_ARENA`], as many as a tag can name.
-const ARENAS_MAX: usize = (u16::MAX as usize + 1) / SHARDS_PER_ARENA;
+pub const ARENAS_MAX: usize = (u16::MAX as usize + 1) / SHARDS_PER_ARENA;
 
 static BY_SITE: [Link<Arena>; SITES] = [const { Link::new() }; _];
 static BY_NUMBER: [Link<Arena>; ARENAS_MAX] = [const { Link::new() }; _];
@@ -196,7 +196,7 @@ impl Arena {
     }
 
     #[inline]
-    pub(super) fn regions(&self) -> impl Iterator<Item = &'static Region> + use<> {
+    pub fn regions(&self) -> impl Iterator<Item = &'static Region> + use<> {
         self.regions.chain(|region| &region.next)
     }
 

@@ -41,6 +41,11 @@ impl Giant {
         RECORDS.chain(|giant| &giant.next).find(|giant| giant.start.load(Relaxed) == address)
     }
 
+    #[cfg(feature = "checked")]
+    pub fn arena(&self) -> Option<&'static Arena> {
+        self.arena.get()
+    }
+
     /// Maps an untouched block, and returns its address.
     pub fn map(arena: &'static Arena, size: usize, align: usize) -> Result<usize, Shortage> {
         Self::found(arena, size.next_multiple_of(FRAME), 0, |len| {

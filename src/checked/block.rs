@@ -1,0 +1,196 @@
+//! The bytes of a checked block: the guard behind it, and the poison in it once it is freed.
+
+use super::{Checked, Misuse};
+use crate::heap;
+use crate::node::Arena;
+use crate::node::budget;
+use crate::node::giant::Giant;
+use crate::node::region::Region;
+use crate::node::settings::settings;
+use crate::policy::class::Class;
+use crate::policy::units::{CHUNK_MAX, KIB, SMALL_MAX};
+use crate::sys::memory::{self, Extent, pointer};
+use crate::thread::large;
+use core::alloc::Layout;
+
+/// A guard is an eighth of its block, within these bounds.
+const GUARD_MIN: usize = 16;
+const GUARD_MAX: usize = 4 * KIB;
+
+/// No address space is as large, and the ledger has the bits above for the alignment.
+pub const SIZE_LIMIT: usize = 1 << 56;
+
+/// Comparing with a page of the byte makes the search a `memcmp`, fast even in a debug build.
+type Pattern = [u8; 4 * KIB];
+
+// Neither byte is ASCII or a usual filler, and eight of them are no valid pointer.
+static GUARD: Pattern = [0xf5; 4 * KIB];
+static POISON: Pattern = [0xd7; 4 * KIB];
+static ZERO: Pattern = [0; 4 * KIB];
+
+/// A block as the program sees it.
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub address: usize,
+    pub layout: Layout,
+}
+
+/// What the heap is asked for: `layout` and its guard.
+pub fn padded(layout: Layout) -> Option<Layout> {
+    let size = layout.size() + (layout.size() / 8).clamp(GUARD_MIN, GUARD_MAX);
+    Layout::from_size_align(size, layout.align()).ok().filter(|_| size < SIZE_LIMIT)
+}
+
+impl Block {
+    pub fn padded(self) -> Layout {
+        padded(self.layout).unwrap_or(self.layout)
+    }
+
+    /// The block with its guard.
+    pub fn extent(self) -> Extent {
+        Extent::new(self.address, self.padded().size())
+    }
+
+    fn guard(self) -> Extent {
+        Extent::between(self.address + self.layout.size(), self.extent().end())
+    }
+
+    /// # Safety
+    /// The block is the caller's.
+    pub unsafe fn write_guard(self) {
+        // SAFETY: as the caller promises.
+        unsafe { fill(self.guard(), &GUARD) }
+    }
+
+    /// # Safety
+    /// The block has a guard, and is not freed meanwhile.
+    pub unsafe fn check_guard(self) -> Checked<()> {
+        // SAFETY: as the caller promises.
+        let damage = unsafe { find_other(self.guard(), &GUARD) };
+        damage.map_or(Ok(()), |at| Err(Misuse::Overflow { at, block: self }))
+    }
+
+    /// Its arena, and the bytes at which that counts it.
+    ///
+    /// # Safety
+    /// The heap has not had the block back.
+    pub unsafe fn account(self) -> (&'static Arena, usize) {
+        let class = Class::of(self.padded());
+        let bytes =
+            class.map_or_else(|| large::pages_for(self.padded().size()).bytes(), Class::size);
+        let giant = class.is_none().then(|| Giant::at(self.address)?.arena()).flatten();
+        // SAFETY: a block that is no giant lies in a region.
+        (giant.unwrap_or_else(|| unsafe { Region::of(self.address) }.arena), bytes)
+    }
+
+    /// Hands the block back to the heap.
+    ///
+    /// # Safety
+    /// It is the caller's, and is not used again.
+    pub unsafe fn release(self) {
+        // SAFETY: as the caller promises, and that is the layout which the heap was given.
+        unsafe { heap::free(pointer(self.address), self.padded()) }
+    }
+}
+
+/// A freed block, in which any write can be found.
+#[derive(Clone, Copy)]
+pub struct Poisoned {
+    pub block: Block,
+    /// Its inner pages were given back to the kernel instead, and so hold zeroes.
+    is_hollow: bool,
+}
+
+impl Poisoned {
+    /// Poisons a block. One that the heap would not have prefaulted may be barely touched, and is
+    /// hollowed out so that it stays so.
+    ///
+    /// # Safety
+    /// The block is the caller's, and its contents are not needed.
+    pub unsafe fn new(block: Block) -> Self {
+        let size = block.layout.size();
+        let may_be_sparse = size > CHUNK_MAX
+            || size > SMALL_MAX && (!settings().options.prefault || budget::is_near_limit());
+        // SAFETY: as the caller promises. Pages that cannot be discarded are locked or pooled, and
+        // so paid for already.
+        unsafe {
+            let is_hollow = may_be_sparse && memory::discard(Self::inner(block)).is_ok();
+            let poisoned = Self { block, is_hollow };
+            poisoned.painted().into_iter().for_each(|part| fill(part, &POISON));
+            poisoned
+        }
+    }
+
+    /// The whole pages between the first byte and the last.
+    fn inner(block: Block) -> Extent {
+        Extent::new(block.address + 1, block.layout.size() - 2).shrunk_to(settings().page_size)
+    }
+
+    fn painted(self) -> [Extent; 2] {
+        let whole = self.block.extent();
+        let hollow =
+            if self.is_hollow { Self::inner(self.block) } else { Extent::new(whole.end(), 0) };
+        [Extent::between(whole.start, hollow.start), Extent::between(hollow.end(), whole.end())]
+    }
+
+    /// The bytes that [`Self::check`] reads, at most, if nothing is wrong.
+    pub fn weight(self) -> usize {
+        self.block.padded().size()
+    }
+
+    /// # Safety
+    /// The heap does not get the block back meanwhile.
+    pub unsafe fn check(self) -> Checked<()> {
+        // SAFETY: as the caller promises.
+        let damage = unsafe {
+            let [head, tail] = self.painted();
+            find_other(head, &POISON)
+                .or_else(|| find_written(Extent::between(head.end(), tail.start)))
+                .or_else(|| find_other(tail, &POISON))
+        };
+        damage.map_or(Ok(()), |at| Err(Misuse::WriteAfterFree { at, block: self.block }))
+    }
+}
+
+/// # Safety
+/// `extent` is the caller's to write.
+unsafe fn fill(extent: Extent, pattern: &Pattern) {
+    // SAFETY: as the caller promises.
+    unsafe { pointer::<u8>(extent.start).write_bytes(pattern[0], extent.len) }
+}
+
+/// The address of the first byte that is not the pattern's.
+///
+/// # Safety
+/// `extent` is mapped, and a correct program does not write to it.
+unsafe fn find_other(extent: Extent, pattern: &Pattern) -> Option<usize> {
+    // SAFETY: as the caller promises.
+    let bytes = unsafe { core::slice::from_raw_parts(pointer::<u8>(extent.start), extent.len) };
+    let piece = bytes.chunks(pattern.len()).find(|piece| **piece != pattern[..piece.len()])?;
+    piece.iter().find(|&&byte| byte != pattern[0]).map(|byte| core::ptr::from_ref(byte).addr())
+}
+
+/// The address of the first byte that is not zero in discarded pages. It reads only those that
+/// have come back.
+///
+/// # Safety
+/// As for [`find_other`].
+unsafe fn find_written(hollow: Extent) -> Option<usize> {
+    /// How many pages one system call reports on. The report lies on the stack.
+    const BATCH: usize = 1024;
+
+    if hollow.len == 0 {
+        return None;
+    }
+    let page = settings().page_size;
+    (hollow.start..hollow.end()).step_by(BATCH * page).find_map(|start| {
+        let report = &mut [0; BATCH][..BATCH.min((hollow.end() - start) / page)];
+        if memory::residency(start, report).is_err() || *report == ZERO[..report.len()] {
+            return None;
+        }
+        let resident = report.iter().enumerate().filter(|(_, state)| *state & 1 == 1);
+        let mut pages = resident.map(|(index, _)| Extent::new(start + index * page, page));
+        // SAFETY: as the caller promises.
+        pages.find_map(|page| unsafe { find_other(page, &ZERO) })
+    })
+}
