@@ -231,6 +231,9 @@ impl PageMap {
     }
 
     /// The lowest `count` pages in a row that `fit` accepts, starting on a multiple of `align`.
+    ///
+    /// With an alignment it may pass over a tight fit, but not over one made of whole frames. Those
+    /// are what is mapped for a request, which would otherwise search and map for ever.
     pub fn find(&self, fit: Fit, count: usize, align: usize) -> Option<Range<usize>> {
         let aligned =
             |start: usize| start.next_multiple_of(align)..start.next_multiple_of(align) + count;
@@ -238,7 +241,12 @@ impl PageMap {
         if align == 1 || self.accepts(fit, &tight) {
             return Some(tight);
         }
-        self.first_fit(fit, count + align - 1).map(aligned)
+        let in_whole_frames = || {
+            let [count, align] = [count, align].map(|pages| pages.div_ceil(PAGES_PER_FRAME));
+            self.find_frames_below(self.len, count, align, |frame| fit.pages(frame) == WHOLE)
+                .map(|frames| pages_of(&frames).start)
+        };
+        self.first_fit(fit, count + align - 1).or_else(in_whole_frames).map(aligned)
     }
 
     fn first_fit(&self, fit: Fit, count: usize) -> Option<usize> {
@@ -297,8 +305,18 @@ impl PageMap {
         align: usize,
         pick: impl Fn(&Frame) -> bool,
     ) -> Option<Range<usize>> {
+        self.find_frames_below(FRAMES_PER_REGION, count, align, pick)
+    }
+
+    fn find_frames_below(
+        &self,
+        end: usize,
+        count: usize,
+        align: usize,
+        pick: impl Fn(&Frame) -> bool,
+    ) -> Option<Range<usize>> {
         let mut start = 0;
-        while start + count <= FRAMES_PER_REGION {
+        while start + count <= end {
             match (start..start + count).rfind(|&index| !pick(self.frame(index))) {
                 Some(obstacle) => start = (obstacle + 1).next_multiple_of(align),
                 None => return Some(start..start + count),
