@@ -5,7 +5,9 @@ use crate::node::desk::announce_idle_memory;
 use crate::node::giant::Giant;
 use crate::node::region::Region;
 use crate::node::{Arena, Run};
-use crate::policy::units::{CHUNK_MAX, FRAME, FRAME_ALIGNED_MIN, GIB, PAGE, Pages, RUN_MAX};
+use crate::policy::units::{
+    CHUNK_MAX, FRAME, FRAME_ALIGNED_MIN, GIB, PAGE, PREAMBLE, Pages, RUN_MAX,
+};
 use crate::thread::cache::Cache;
 use crate::thread::slots::Chunk;
 use crate::thread::supply::{self, Reach};
@@ -49,6 +51,12 @@ pub fn pages_for(size: usize) -> Pages {
 pub(super) fn want_for(layout: Layout) -> Want {
     let unit = if layout.size() < FRAME_ALIGNED_MIN { PAGE } else { FRAME };
     Want { align: layout.align().max(unit) / PAGE, ..Want::block(pages_for(layout.size())) }
+}
+
+/// Whether a region can hold a block. Its pages are numbered from the end of its preamble, and so
+/// tell nothing of a greater alignment.
+pub(super) fn fits_a_region(layout: Layout) -> bool {
+    layout.align() <= PREAMBLE && layout.size() + layout.align() <= RUN_MAX
 }
 
 /// Whether a large block is cached by threads. Such a block is never a giant.
@@ -104,7 +112,7 @@ impl Cache {
 /// not, so zeroed blocks always come this way.
 pub fn allocate(requester: Requester, layout: Layout, zeroed: bool) -> Option<usize> {
     let Requester { arena, cache, reach } = requester;
-    if layout.size().saturating_add(layout.align()) > RUN_MAX {
+    if !fits_a_region(layout) {
         return supply::giant(arena, layout).ok();
     }
     if let Some(cache) = cache.filter(|_| is_chunk(layout)) {

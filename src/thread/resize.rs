@@ -130,7 +130,7 @@ unsafe fn move_huge(
         let as_run = || Run::from_parts(block, pages_for(old.size()));
         // A copy into memory that is resident anyway costs no more of it, and keeps it in use.
         if let Some(run) =
-            (new.size() <= RUN_MAX).then(|| requester.arena.take(want_for(new))).flatten()
+            large::fits_a_region(new).then(|| requester.arena.take(want_for(new))).flatten()
         {
             copy(block, run.extent().start, size);
             large::free(block, old);
