@@ -140,10 +140,18 @@ impl Region {
             .map(|pages| frames_over(&pages))
     }
 
+    /// Maps `frames`, and only then their metadata, which is never unmapped: a request that the
+    /// kernel refuses must not use up the addresses that are left.
+    fn map_described(&self, frames: &Range<usize>, source: Source) -> Result<(), Errno> {
+        let extent = self.extent(&pages_of(frames));
+        memory::map_at(extent, source)?;
+        // SAFETY: nobody else knows of the mapping yet.
+        self.describe(frames.end).inspect_err(|_| _ = unsafe { memory::unmap(extent) })
+    }
+
     fn map_frames(&'static self, frames: &Range<usize>, manner: Manner) -> Result<(), Errno> {
         let extent = self.extent(&pages_of(frames));
-        self.describe(frames.end)?;
-        memory::map_at(extent, Source::Lazy)?;
+        self.map_described(frames, Source::Lazy)?;
         settings().plan.place(extent, self.arena.site);
         manner.advise(extent);
         self.arena.counters.mapped.fetch_add(extent.len, Relaxed);
@@ -183,21 +191,18 @@ impl Region {
         let (pages, extent) = (pages_of(&frames), self.extent(&pages_of(&frames)));
 
         budget::charge(extent.len).ok()?;
-        let mapped = self
-            .describe(frames.end)
-            .and_then(|()| memory::map_at(extent, source))
-            .and_then(|()| {
-                if source == Source::Populated {
-                    manner.advise(extent);
-                    return Ok(());
-                }
-                settings().plan.place(extent, self.arena.site);
-                // Only this call reports a pool that is short on the allowed nodes or in the cgroup.
-                memory::advise(extent, Advice::Populate).inspect_err(|_| {
-                    // SAFETY: nobody else knows of the mapping yet.
-                    let _ = unsafe { memory::unmap(extent) };
-                })
-            });
+        let mapped = self.map_described(&frames, source).and_then(|()| {
+            if source == Source::Populated {
+                manner.advise(extent);
+                return Ok(());
+            }
+            settings().plan.place(extent, self.arena.site);
+            // Only this call reports a pool that is short on the allowed nodes or in the cgroup.
+            memory::advise(extent, Advice::Populate).inspect_err(|_| {
+                // SAFETY: nobody else knows of the mapping yet.
+                let _ = unsafe { memory::unmap(extent) };
+            })
+        });
         if backing == Backing::Hugetlb {
             fallback::note(Fallback::NoHugetlb, mapped.is_err());
         }

@@ -42,6 +42,10 @@ pub fn obtain(arena: &'static Arena, want: Want, reach: Reach) -> Result<Run, Sh
 
 fn grow(home: &'static Arena, want: Want, reach: Reach) -> Result<Run, Shortage> {
     let bytes = want.pages.bytes();
+    // Mapping would come before the charge that is bound to fail.
+    if settings().options.limit.is_some_and(|limit| bytes > limit) {
+        return Err(Shortage::Limit);
+    }
     if make_room_on(home, bytes) {
         return grow_in(home, want);
     }
