@@ -44,6 +44,18 @@ pub fn charge(bytes: usize) -> Result<(), Shortage> {
     CHARGED.fetch_update(Relaxed, Relaxed, add).map(drop).map_err(|_| Shortage::Limit)
 }
 
+/// Charges for the `bytes` that `obtain` asks the kernel for, if it gets them.
+///
+/// Only a limit calls for the charge to come first. Without one the request may be absurd, and other
+/// threads would take it for the heap's size and its peak.
+pub fn charge_for<T>(bytes: usize, obtain: impl FnOnce() -> Option<T>) -> Result<T, Shortage> {
+    let ahead = settings().options.limit.map_or(0, |_| bytes);
+    charge(ahead)?;
+    let obtained = obtain().ok_or(Shortage::System).inspect_err(|_| refund(ahead))?;
+    CHARGED.fetch_add(bytes - ahead, Relaxed);
+    Ok(obtained)
+}
+
 /// Charges a few pages of metadata. They count against the limit, but are never refused.
 pub fn charge_metadata(bytes: usize) {
     CHARGED.fetch_add(bytes, Relaxed);

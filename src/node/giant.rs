@@ -83,13 +83,9 @@ impl Giant {
         charged: usize,
         map: impl FnOnce(usize) -> Option<Extent>,
     ) -> Result<usize, Shortage> {
-        budget::charge(len - charged)?;
-        let record = Self::vacant_record();
-        let Some((giant, extent)) = record.and_then(|giant| Some((giant, map(len)?))) else {
-            budget::refund(len - charged);
-            record.inspect(|giant| giant.retire());
-            return Err(Shortage::System);
-        };
+        let giant = Self::vacant_record().ok_or(Shortage::System)?;
+        let extent =
+            budget::charge_for(len - charged, || map(len)).inspect_err(|_| giant.retire())?;
         giant.arena.set(arena);
         giant.record(extent);
         Ok(extent.start)
@@ -136,14 +132,14 @@ impl Giant {
     /// The block is the caller's.
     pub unsafe fn resize(&self, size: usize, may_move: bool) -> Result<usize, Shortage> {
         let (len, before) = (size.next_multiple_of(FRAME), self.size());
-        budget::charge(len.saturating_sub(before))?;
         let extent = Extent::new(self.start.swap(0, Relaxed), before);
         // SAFETY: the mapping is the caller's block.
-        let result = unsafe { memory::remap(extent, len, may_move) };
+        let remap = || unsafe { memory::remap(extent, len, may_move) }.ok();
+        let result = budget::charge_for(len.saturating_sub(before), remap);
         let now = result.unwrap_or(extent);
-        budget::refund(len.max(before) - now.len);
+        budget::refund(before.saturating_sub(now.len));
         self.record(now);
-        result.map(|now| now.start).map_err(|_| Shortage::System)
+        result.map(|now| now.start)
     }
 
     /// Frees the block.
