@@ -79,7 +79,8 @@ extern "C" fn before_fork() {
 
 extern "C" fn after_fork() {
     sync::set_forking(false);
-    // SAFETY: this thread holds them all, or they were made since and nobody else knows of them.
+    // SAFETY: this thread holds them all, or has made them since. No other thread can make one until
+    // the last, the permanent memory's, is open.
     each_lock(|lock| unsafe { lock.open() });
 }
 

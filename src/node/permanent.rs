@@ -26,6 +26,12 @@ pub fn lock() -> &'static dyn Hold {
     &LOCK
 }
 
+/// Waits until no `fork` is opening the heap's locks. This one is opened last, so nothing made here
+/// can join the lists that it walks meanwhile. Whoever makes a lock elsewhere calls this first.
+pub fn wait_for_fork() {
+    drop(LOCK.lock());
+}
+
 /// Makes a `T` of all zeroes that is never freed.
 ///
 /// # Safety

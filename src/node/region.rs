@@ -10,7 +10,7 @@
 //! lies far from where the kernel puts mappings, and each part is mapped when it is needed, by a
 //! call that replaces nothing. A frame that someone else has mapped meanwhile is left out.
 
-use crate::node::permanent::Link;
+use crate::node::permanent::{self, Link};
 use crate::node::settings::settings;
 use crate::node::{Arena, Run, budget};
 use crate::policy::class::Class;
@@ -100,6 +100,7 @@ impl Region {
     /// Makes a region with no frame mapped.
     pub fn new(arena: &'static Arena) -> Option<&'static Self> {
         static TRIED: AtomicUsize = AtomicUsize::new(0);
+        permanent::wait_for_fork();
         let seed = thread::process_seed();
         let far = TERRITORIES.into_iter().flat_map(|(stretch, tries)| {
             let next = move |_| {
