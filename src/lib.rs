@@ -51,6 +51,7 @@
 //! |---|---|
 //! | `allocator-api2` | `OnNode`, an allocator for one node |
 //! | `serde` | `Serialize` for [`Stats`] |
+//! | `profile` | The `profile` module: sampled heap profiles for pprof |
 //! | `checked` | An abort, with one line that says why, on a double free, an overflow and other misuse |
 //! | `pinned` | The `pinned` module: a pool of locked memory for GPU staging, io_uring and RDMA |
 //! | `cuda` | Its CUDA back end, which loads the driver at run time |
@@ -86,6 +87,8 @@ mod thread;
 pub mod hwloc;
 #[cfg(feature = "pinned")]
 pub mod pinned;
+#[cfg(feature = "profile")]
+pub mod profile;
 
 #[cfg(all(feature = "internal-capi", target_os = "linux", target_pointer_width = "64"))]
 #[doc(hidden)]

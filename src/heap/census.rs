@@ -61,8 +61,11 @@ fn figures_of(arena: &'static Arena, all_held: &mut usize) -> NodeStats {
         caches().filter(|cache| cache.arena().is_some_and(|home| core::ptr::eq(home, arena)))
     {
         let misses = cache.small_misses.get();
+        let calls = cache.small_calls();
+        #[cfg(feature = "profile")]
+        let calls = calls.saturating_add_signed(-(cache.sampling.skipped.get() as i64));
         figures.cached += cache.bytes();
-        figures.small_hits += cache.small_calls().saturating_sub(misses);
+        figures.small_hits += calls.saturating_sub(misses);
         figures.small_misses += misses;
         figures.chunk_hits += cache.chunk_hits.get();
         figures.chunk_misses += cache.chunk_misses.get();

@@ -12,6 +12,8 @@ pub mod on_node;
 pub mod origin;
 #[cfg(feature = "internal-capi")]
 pub mod raw;
+#[cfg_attr(not(feature = "profile"), path = "unsampled.rs")]
+pub mod sampler;
 mod setup;
 
 pub use census::stats;
@@ -43,7 +45,8 @@ pub fn allocate(layout: Layout, config: &Config) -> *mut u8 {
         match Class::of(layout) {
             Some(class) => allocate_small(class, config),
             None => {
-                large::take(layout).map_or_else(|| allocate_run(layout, false, config), pointer)
+                let hit = |chunk| sampler::allocated(pointer(chunk), layout.size());
+                large::take(layout).map_or_else(|| allocate_run(layout, false, config), hit)
             }
         }
     }
@@ -73,12 +76,13 @@ fn allocate_small(class: Class, config: &Config) -> *mut u8 {
 unsafe fn refill(class: Class, config: &Config) -> *mut u8 {
     // SAFETY: as the caller promises.
     unsafe { small::retreat(class) };
-    after_miss(config, || small::refill(class))
+    sampler::after_miss(class, || after_miss(config, || small::refill(class)))
 }
 
 #[inline(never)]
 fn allocate_run(layout: Layout, zeroed: bool, config: &Config) -> *mut u8 {
-    after_miss(config, || large::allocate(Requester::this_thread()?, layout, zeroed))
+    let block = after_miss(config, || large::allocate(Requester::this_thread()?, layout, zeroed));
+    sampler::allocated(block, layout.size())
 }
 
 /// Surrounds an allocation that no cache could serve with what such a call owes the heap.
@@ -111,10 +115,12 @@ pub unsafe fn free(block: *mut u8, layout: Layout) {
     unsafe fn beyond_tiny(block: usize, layout: Layout) {
         // SAFETY: as below.
         unsafe {
-            match Class::of(layout) {
-                Some(class) => free_small(block, class),
-                None if large::put(block, layout) => {}
-                None => free_run(block, layout),
+            if let Some(class) = Class::of(layout) {
+                return free_small(block, class);
+            }
+            sampler::freeing(block);
+            if !large::put(block, layout) {
+                free_run(block, layout);
             }
         }
     }
@@ -136,7 +142,7 @@ pub unsafe fn free_small(block: usize, class: Class) {
     unsafe fn foreign(block: usize, class: Class) {
         // SAFETY: as the caller promises.
         unsafe {
-            if !small::put_foreign(block, class) {
+            if !sampler::free_small(block) && !small::put_foreign(block, class) {
                 flush(block, class);
             }
         }
@@ -193,11 +199,12 @@ pub unsafe fn reallocate(block: *mut u8, old: Layout, size: usize, config: &Conf
 /// Allocates the large block that a small one grows into.
 #[inline(never)]
 fn outgrow(layout: Layout, config: &Config) -> *mut u8 {
-    after_miss(config, || {
+    let block = after_miss(config, || {
         let requester = Requester::this_thread()?;
         resize::start_growing(requester);
         resize::allocate_growing(requester, layout)
-    })
+    });
+    sampler::allocated(block, layout.size())
 }
 
 /// # Safety
@@ -205,7 +212,8 @@ fn outgrow(layout: Layout, config: &Config) -> *mut u8 {
 #[inline(never)]
 unsafe fn resize_large(block: usize, old: Layout, new: Layout, config: &Config) -> *mut u8 {
     // SAFETY: as the caller promises.
-    after_miss(config, || unsafe { resize::resize(Requester::this_thread()?, block, old, new) })
+    let resize = || unsafe { resize::resize(Requester::this_thread()?, block, old, new) };
+    sampler::resizing(block, new.size(), || after_miss(config, resize))
 }
 
 pub fn reserve(bytes: usize) -> Result<(), Error> {
@@ -227,6 +235,7 @@ pub fn trim() {
     setup::ensure_from_outside();
     #[cfg(feature = "checked")]
     crate::checked::trim();
+    sampler::trim();
     // Or the helper would replace the stock at once.
     Arena::all().for_each(Arena::cancel_demand);
     sweep::everything();

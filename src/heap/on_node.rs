@@ -1,5 +1,6 @@
 //! Allocation on a named node. It goes past the threads' caches, which follow their threads.
 
+use super::sampler;
 use crate::helper;
 use crate::node::Arena;
 use crate::node::placement::Site;
@@ -36,12 +37,13 @@ pub fn allocate(node: u32, layout: Layout, zeroed: bool) -> *mut u8 {
         // SAFETY: the block is new, and this long.
         unsafe { block.write_bytes(0, layout.size()) };
     }
-    block
+    sampler::allocated(block, layout.size())
 }
 
 /// # Safety
 /// The heap allocated the block with `layout`, and it is not used again.
 pub unsafe fn free(block: *mut u8, layout: Layout) {
+    sampler::freeing(block.addr());
     let is_small = Class::of(layout).is_some();
     // SAFETY: as the caller promises.
     unsafe {
@@ -61,10 +63,11 @@ pub unsafe fn reallocate(node: u32, block: *mut u8, old: Layout, new: Layout) ->
             (Some(from), Some(to)) if from == to => super::or_null(Some(block.addr())),
             (None, None) if old.align() == new.align() => {
                 let requester = Arena::at(Site::On(Node(node))).map(Requester::bound_to);
-                let resized = requester
-                    .and_then(|requester| resize::resize(requester, block.addr(), old, new));
+                let resize = || resize::resize(requester?, block.addr(), old, new);
+                let resized =
+                    sampler::resizing(block.addr(), new.size(), || super::or_null(resize()));
                 helper::attend(true);
-                super::or_null(resized)
+                resized
             }
             _ => {
                 let moved = allocate(node, new, false);

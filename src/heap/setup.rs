@@ -68,6 +68,8 @@ fn each_lock(mut visit: impl FnMut(&'static dyn Hold)) {
     visit(&SETTING_UP);
     #[cfg(feature = "checked")]
     crate::checked::each_lock(&mut visit);
+    #[cfg(feature = "profile")]
+    super::sampler::locks().for_each(&mut visit);
     life::each_lock(&mut visit);
     Arena::each_lock(visit);
 }

@@ -29,9 +29,12 @@ pub enum Client {
     /// `OnNode`, whose spans are never spilled ones.
     #[cfg(feature = "allocator-api2")]
     Bound = 2,
+    /// A heap profile's samples, which no thread so takes for its own.
+    #[cfg(feature = "profile")]
+    Sampler = 3,
 }
 
-const FIRST_FOR_THREADS: usize = 3;
+const FIRST_FOR_THREADS: usize = 3 + cfg!(feature = "profile") as usize;
 
 pub struct Shard {
     lists: Lock<[SpanList; Class::COUNT]>,

@@ -23,7 +23,7 @@ pub mod numa;
 pub mod pin;
 pub mod stderr;
 pub mod sync;
-#[cfg(all(feature = "checked", target_pointer_width = "64"))]
+#[cfg(all(any(feature = "checked", feature = "profile"), target_pointer_width = "64"))]
 pub mod table;
 pub mod thread;
 pub mod topology;

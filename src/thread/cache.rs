@@ -55,6 +55,8 @@ pub struct Cache {
     pub(super) lock: Lock<()>,
     pub(super) next: Link<Cache>,
     pub(super) next_vacant: Link<Cache>,
+    #[cfg(feature = "profile")]
+    pub sampling: super::sampling::Sampling,
 }
 
 impl Cache {

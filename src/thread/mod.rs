@@ -15,6 +15,8 @@ pub mod large;
 pub mod life;
 mod local;
 pub mod resize;
+#[cfg(feature = "profile")]
+pub mod sampling;
 mod slots;
 pub mod small;
 pub mod supply;

@@ -1,0 +1,214 @@
+//! Keeps the stacks of sampled blocks while they live, for `profile`.
+//!
+//! A sampled small block comes from a shard that no thread owns. Freeing it so leaves the fast path
+//! as any other shard's block does, and only then is it recognised. Every other block is looked for
+//! when it is freed, behind a filter that spares most of them the lock.
+
+use crate::node::Arena;
+use crate::node::region::Tag;
+use crate::node::shard::{Client, SHARDS_PER_ARENA};
+use crate::policy::class::Class;
+use crate::profile::interval;
+use crate::sys::lock::{Hold, Lock};
+use crate::sys::memory::pointer;
+use crate::sys::table::{Table, Zeroable};
+use crate::thread::supply::Reach;
+use crate::thread::{sampling, small};
+use core::cell::Cell;
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+/// The innermost frames that are kept. An unoptimised build spends twenty on reaching the heap.
+const DEPTH: usize = 64;
+
+/// Enough that threads rarely meet, and that a profile holds each one's lock only briefly.
+const SHELVES: usize = 64;
+
+/// With 32 GiB live at the default interval, a third of these are still zero.
+const FILTER_BITS: u32 = 14;
+
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub size: usize,
+    /// How many bytes it stands for.
+    pub weight: usize,
+    depth: usize,
+    addresses: [usize; DEPTH],
+}
+
+// SAFETY: it is made of integers.
+unsafe impl Zeroable for Sample {}
+
+impl Sample {
+    /// Return addresses, innermost first.
+    pub fn stack(&self) -> &[usize] {
+        &self.addresses[..self.depth]
+    }
+}
+
+#[repr(align(128))]
+struct Shelf(Lock<Table<Sample>>);
+
+// SAFETY: all zeroes is an open lock around an empty table.
+static SAMPLES: [Shelf; SHELVES] = unsafe { core::mem::zeroed() };
+
+/// How many samples have each hash. A block is counted before the program gets it, so whoever frees
+/// it cannot read zero.
+static FILTER: [AtomicU32; 1 << FILTER_BITS] = [const { AtomicU32::new(0) }; 1 << FILTER_BITS];
+
+#[inline]
+fn place_of(block: usize) -> (&'static AtomicU32, &'static Shelf) {
+    let hash = block.wrapping_mul(0xd6e8_feb8_6659_fd93) >> (usize::BITS - FILTER_BITS);
+    (&FILTER[hash], &SAMPLES[hash % SHELVES])
+}
+
+pub fn locks() -> impl Iterator<Item = &'static dyn Hold> {
+    SAMPLES.iter().map(|shelf| &shelf.0 as &dyn Hold)
+}
+
+thread_local!(static IS_PAUSED: Cell<bool> = const { Cell::new(false) });
+
+/// While it lives, nothing that this thread allocates is sampled.
+pub struct Pause(());
+
+impl Pause {
+    /// `None` if the thread is paused already.
+    pub fn new() -> Option<Self> {
+        if IS_PAUSED.replace(true) { None } else { Some(Self(())) }
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        IS_PAUSED.set(false);
+    }
+}
+
+/// Takes the stack for a new block.
+#[cold]
+#[inline(never)]
+fn record(block: usize, size: usize, weight: usize) {
+    // The unwinder may call `malloc`, which may be this heap.
+    let Some(_pause) = Pause::new() else { return };
+    let mut sample = Sample { size, weight, depth: 0, addresses: [0; DEPTH] };
+    let note = |frame: &backtrace::Frame| {
+        sample.addresses[sample.depth] = frame.ip().addr();
+        sample.depth += usize::from(!frame.ip().is_null());
+        sample.depth < DEPTH
+    };
+    // SAFETY: on Linux this is `_Unwind_Backtrace`, which any number of threads may call at once.
+    unsafe { backtrace::trace_unsynchronized(note) };
+    keep(block, &sample);
+}
+
+/// If there is no memory for the sample, the profile goes without.
+fn keep(block: usize, sample: &Sample) {
+    let (count, shelf) = place_of(block);
+    let mut table = shelf.0.lock();
+    // The C library frees large blocks without telling us.
+    if let Some(stale) = table.get(block) {
+        *stale = *sample;
+    } else if table.insert(block, *sample).is_some() {
+        count.fetch_add(1, Relaxed);
+    }
+}
+
+#[inline]
+fn remove(block: usize) -> Option<Sample> {
+    let (count, shelf) = place_of(block);
+    if count.load(Relaxed) == 0 {
+        return None;
+    }
+    let sample = shelf.0.lock().remove(block);
+    sample.inspect(|_| _ = count.fetch_sub(1, Relaxed))
+}
+
+/// Runs the `refill` that follows a miss, and samples the block if its turn has come.
+#[inline(always)]
+pub fn after_miss(class: Class, refill: impl FnOnce() -> *mut u8) -> *mut u8 {
+    #[cold]
+    #[inline(never)]
+    fn exchange(ordinary: usize, class: Class, weight: usize) -> Option<usize> {
+        let arena = Arena::current()?;
+        let block = small::allocate_direct(arena, Client::Sampler, class, Reach::Nearest)?;
+        // SAFETY: that block is new, and the program gets this one in its place.
+        unsafe { super::free_small(ordinary, class) };
+        record(block, class.size(), weight);
+        Some(block)
+    }
+
+    let (weight, block) = (sampling::weigh_miss(class, interval()), refill());
+    if weight == 0 || block.is_null() {
+        return block;
+    }
+    exchange(block.addr(), class, weight).map_or(block, pointer)
+}
+
+/// Frees a small block if it is a sampled one, and says whether it was.
+///
+/// # Safety
+/// As for [`small::put`].
+#[inline(always)]
+pub unsafe fn free_small(block: usize) -> bool {
+    #[cold]
+    #[inline(never)]
+    unsafe fn free(block: usize) {
+        remove(block);
+        // SAFETY: as the caller promises.
+        unsafe { small::free_direct(block) };
+    }
+
+    // SAFETY: as the caller promises, so the block is in a span.
+    unsafe {
+        let shard = usize::from(Tag::of(block).owner.load(Relaxed)) % SHARDS_PER_ARENA;
+        (shard == Client::Sampler as usize).then(|| free(block)).is_some()
+    }
+}
+
+/// Samples a new block that came from no bin, if its turn has come. It may be null.
+#[inline]
+pub fn allocated(block: *mut u8, size: usize) -> *mut u8 {
+    let weight = if block.is_null() { 0 } else { sampling::weigh(size, interval()) };
+    if weight > 0 {
+        record(block.addr(), size, weight);
+    }
+    block
+}
+
+/// Forgets a block that [`allocated`] has seen. It must not have been freed yet, or the sample could
+/// be that of the next block at its address.
+#[inline]
+pub fn freeing(block: usize) {
+    remove(block);
+}
+
+/// Runs `resize` on a block that [`allocated`] has seen. The result counts as a new block.
+#[inline]
+pub fn resizing(block: usize, size: usize, resize: impl FnOnce() -> *mut u8) -> *mut u8 {
+    let (sample, resized) = (remove(block), resize());
+    if let Some(sample) = sample.as_ref().filter(|_| resized.is_null()) {
+        keep(block, sample);
+    }
+    allocated(resized, size)
+}
+
+/// Copies the samples out. This allocates, though never under a lock.
+pub fn live_samples() -> Vec<Sample> {
+    let mut samples = Vec::new();
+    for Shelf(shelf) in &SAMPLES {
+        loop {
+            let mut table = shelf.lock();
+            let count = table.iter().count();
+            if count <= samples.spare_capacity_mut().len() {
+                break samples.extend(table.iter().map(|(_, sample)| sample));
+            }
+            drop(table);
+            samples.reserve(2 * count);
+        }
+    }
+    samples
+}
+
+/// Gives back the memory of samples that are gone.
+pub fn trim() {
+    SAMPLES.iter().for_each(|shelf| shelf.0.lock().shrink());
+}

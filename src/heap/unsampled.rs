@@ -1,0 +1,28 @@
+//! What stands in for the sampler without the `profile` feature: nothing, once it is inlined.
+
+use crate::policy::class::Class;
+
+#[inline(always)]
+pub fn after_miss(_: Class, refill: impl FnOnce() -> *mut u8) -> *mut u8 {
+    refill()
+}
+
+#[inline(always)]
+pub unsafe fn free_small(_block: usize) -> bool {
+    false
+}
+
+#[inline(always)]
+pub fn allocated(block: *mut u8, _size: usize) -> *mut u8 {
+    block
+}
+
+#[inline(always)]
+pub fn freeing(_block: usize) {}
+
+#[inline(always)]
+pub fn resizing(_block: usize, _size: usize, resize: impl FnOnce() -> *mut u8) -> *mut u8 {
+    resize()
+}
+
+pub fn trim() {}

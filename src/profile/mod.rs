@@ -1,0 +1,72 @@
+//! Heap profiles: which code allocated the memory that is live now.
+//!
+//! With this feature the heap samples blocks from the start of the program, one in every 2 MiB
+//! allocated, and keeps the stack of each until it is freed. [`write()`] writes them for pprof.
+//!
+//! ```no_run
+//! #[global_allocator]
+//! static HEAP: numaheap::NumaHeap = numaheap::NumaHeap::new();
+//!
+//! fn main() -> std::io::Result<()> {
+//!     let buffer = vec![1_u8; 8 << 20];
+//!     numaheap::profile::write(std::fs::File::create("heap.pb.gz")?)?;
+//! #   drop(buffer);
+//!     Ok(())
+//! }
+//! ```
+//!
+//! `go tool pprof -top heap.pb.gz` then lists the functions by the bytes that they hold.
+
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod pprof;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod symbols;
+
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::io::{self, Write};
+
+/// Taking a stack costs microseconds, a small share of the time to write this much.
+const DEFAULT_INTERVAL: usize = 2 << 20;
+
+static INTERVAL: AtomicUsize = AtomicUsize::new(DEFAULT_INTERVAL);
+
+/// Samples one block in every `bytes` allocated from now on, where the default is 2 MiB.
+///
+/// A shorter interval shows smaller things and costs more. At 1, or 0, every block is sampled.
+/// `usize::MAX` in effect stops sampling. Samples that were taken before keep their weight, and a
+/// thread notices the change within 1,024 blocks of each size.
+pub fn set_interval(bytes: usize) {
+    INTERVAL.store(bytes.max(1), Relaxed);
+}
+
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+pub(crate) fn interval() -> usize {
+    INTERVAL.load(Relaxed)
+}
+
+/// Writes a profile of the live blocks in pprof's format, gzipped, with the functions' names in it.
+///
+/// Other threads go on meanwhile. The first call reads the program's symbols, and keeps them.
+///
+/// # Errors
+/// Those of `out`, and [`io::ErrorKind::Unsupported`] on anything but 64-bit Linux.
+pub fn write(mut out: impl Write) -> io::Result<()> {
+    out.write_all(&encode()?)?;
+    out.flush()
+}
+
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+fn encode() -> io::Result<Vec<u8>> {
+    use crate::heap::sampler;
+
+    // Blocks in quarantine are still live to the heap.
+    #[cfg(feature = "checked")]
+    crate::checked::trim();
+    let _pause = sampler::Pause::new();
+    pprof::encode(&sampler::live_samples(), interval())
+}
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+fn encode() -> io::Result<Vec<u8>> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, "heap profiles need 64-bit Linux"))
+}
