@@ -15,6 +15,8 @@ pub mod raw;
 #[cfg_attr(not(feature = "profile"), path = "unsampled.rs")]
 pub mod sampler;
 mod setup;
+#[cfg(test)]
+mod tests;
 
 pub use census::stats;
 

@@ -11,6 +11,8 @@
 #![allow(unsafe_code)]
 
 pub mod arena;
+#[cfg(test)]
+mod audit;
 pub mod budget;
 pub mod desk;
 pub mod fallback;

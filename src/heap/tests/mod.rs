@@ -1,0 +1,109 @@
+//! The whole heap, driven through the seam in `sys::fault`. Each case has a process to itself.
+
+mod edges;
+mod faults;
+mod invariants;
+mod page_sizes;
+mod workload;
+
+use crate::node::{Arena, budget};
+use crate::options::{Config, Helper};
+use crate::policy::units::KIB;
+use core::alloc::Layout;
+use std::process::{Command, Output};
+use std::sync::Barrier;
+use std::{env, thread};
+use workload::Block;
+
+/// Without a helper, a workload makes the same calls each time.
+const UNHELPED: Config = Config::new().helper(Helper::Off);
+
+const CASE: &str = "HEAP_TEST_CASE";
+
+/// The case to run, if this process is a child.
+fn this_case() -> Option<usize> {
+    let case = env::var(CASE).ok()?.parse().unwrap();
+    // SAFETY: the call only sets a timer, whose signal ends a child that hangs.
+    unsafe { libc::alarm(120) };
+    Some(case)
+}
+
+/// Runs the calling test again in a child, for one case.
+fn run_child(case: usize) -> Output {
+    let name = thread::current().name().unwrap().to_owned();
+    let mut command = Command::new(env::current_exe().unwrap());
+    let inherited = env::vars_os().map(|(name, _)| name);
+    for name in inherited.filter(|name| name.as_encoded_bytes().starts_with(b"NUMAHEAP_")) {
+        command.env_remove(name);
+    }
+    command.args(["--exact", &name, "--nocapture"]).env(CASE, case.to_string()).output().unwrap()
+}
+
+/// Runs a case that must pass, and returns what it printed.
+fn pass(case: usize) -> String {
+    let Output { status, stdout, stderr } = run_child(case);
+    let [stdout, stderr] = [stdout, stderr].map(|text| String::from_utf8(text).unwrap());
+    let passed = status.success() && stdout.contains("1 passed");
+    assert!(passed, "case {case} ended with {status}\n{stdout}{stderr}");
+    stdout
+}
+
+/// Runs `test` on each of `cases`, in a child.
+fn each_alone<T>(cases: &[T], test: impl Fn(&T)) {
+    match this_case() {
+        Some(case) => test(&cases[case]),
+        None => (0..cases.len()).for_each(|case| drop(pass(case))),
+    }
+}
+
+fn alone(test: impl Fn()) {
+    each_alone(&[()], |()| test());
+}
+
+fn layout(size: usize, align: usize) -> Layout {
+    Layout::from_size_align(size, align).unwrap()
+}
+
+/// Runs `work` while more threads have a cache than can stay warm, and then ends them.
+fn among_decoys(work: impl FnOnce()) {
+    const DECOYS: usize = 6;
+    let barrier = Barrier::new(DECOYS + 1);
+    let decoy = || {
+        let block = Block::new(layout(300 * KIB, 1), false, &UNHELPED);
+        barrier.wait();
+        barrier.wait();
+        block.is_some()
+    };
+    thread::scope(|scope| {
+        let decoys = [(); DECOYS].map(|()| scope.spawn(decoy));
+        barrier.wait();
+        work();
+        barrier.wait();
+        // Only a join waits for a thread's exit hook.
+        decoys.into_iter().for_each(|decoy| assert!(decoy.join().unwrap()));
+    });
+}
+
+/// Runs `work`, which frees all that it allocates, on a thread that leaves nothing behind.
+fn on_a_thread(work: impl FnOnce() + Send) {
+    let worker = || {
+        work();
+        // A warm cache keeps the stacks of its bins. The outer decoys take those that are warm now,
+        // and the inner ones, which have no stacks, take their places.
+        among_decoys(|| among_decoys(|| {}));
+    };
+    thread::scope(|scope| scope.spawn(worker).join().unwrap());
+}
+
+/// Checks that a heap with no block in use can give back everything, and that its books balance.
+fn assert_nothing_is_lost() {
+    super::trim();
+    let stats = super::stats();
+    assert_eq!((stats.live, stats.cached), (0, 0));
+    for arena in Arena::all() {
+        let audit = arena.audit();
+        assert_eq!((audit.in_use, audit.charged, audit.unaccounted), (0, 0, 0), "{audit:?}");
+    }
+    // Caches, shards and records of giants are permanent. A frame or a giant would be far more.
+    assert!(budget::charged() < 256 * KIB, "{} bytes are charged", budget::charged());
+}
