@@ -19,6 +19,9 @@ fn page_size() -> usize {
 
 /// Exports a function under each of several names. A program that wraps some of these functions
 /// reaches the originals as `__libc_malloc` and so on, and all its blocks must come from one heap.
+///
+/// Nothing unwinds in the heap. But plain `"C"` would guard against that, and so make each fast path
+/// set up a stack frame.
 macro_rules! export {
     ($($($name:ident)|+ = fn $parameters:tt $(-> $result:ty)? $body:block)*) => {
         $(export!(@each $($name)+; ($parameters $(-> $result)? $body));)*
@@ -28,7 +31,7 @@ macro_rules! export {
     };
     (@one $name:ident ($($function:tt)*)) => {
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name $($function)*
+        unsafe extern "C-unwind" fn $name $($function)*
     };
 }
 

@@ -15,8 +15,8 @@ use core::ptr::null_mut;
 
 type New = unsafe extern "C-unwind" fn(usize) -> *mut u8;
 type NewAligned = unsafe extern "C-unwind" fn(usize, usize) -> *mut u8;
-type Delete = unsafe extern "C" fn(*mut u8);
-type DeleteAligned = unsafe extern "C" fn(*mut u8, usize);
+type Delete = unsafe extern "C-unwind" fn(*mut u8);
+type DeleteAligned = unsafe extern "C-unwind" fn(*mut u8, usize);
 
 /// A `const std::nothrow_t &`.
 type Nothrow = *const c_void;
@@ -73,23 +73,23 @@ unsafe extern "C-unwind" fn new_aligned(size: usize, align: usize) -> *mut u8 {
 }
 
 #[unsafe(export_name = "_ZdlPv")]
-unsafe extern "C" fn delete(block: *mut u8) {
+unsafe extern "C-unwind" fn delete(block: *mut u8) {
     // SAFETY: the block is null or came from `new`.
     unsafe { blocks::free(block) }
 }
 
 #[unsafe(export_name = "_ZdlPvSt11align_val_t")]
-unsafe extern "C" fn delete_aligned(block: *mut u8, _align: usize) {
+unsafe extern "C-unwind" fn delete_aligned(block: *mut u8, _align: usize) {
     // SAFETY: the block is null or came from `new_aligned`.
     unsafe { blocks::free(block) }
 }
 
 /// Defines operators that pass some of their arguments on to another.
 macro_rules! forward {
-    ($($symbol:literal $abi:literal fn $name:ident($($parameter:tt: $type:ty),*) $(-> $result:ty)?
+    ($($symbol:literal fn $name:ident($($parameter:tt: $type:ty),*) $(-> $result:ty)?
         = ($target:ident as $signature:ty)($($argument:ident),*);)*) => {$(
         #[unsafe(export_name = $symbol)]
-        unsafe extern $abi fn $name($($parameter: $type),*) $(-> $result)? {
+        unsafe extern "C-unwind" fn $name($($parameter: $type),*) $(-> $result)? {
             // SAFETY: the two operators have the same contract.
             unsafe { linked!($target as $signature)($($argument),*) }
         }
@@ -97,29 +97,29 @@ macro_rules! forward {
 }
 
 forward! {
-    "_Znam" "C-unwind" fn new_array(size: usize) -> *mut u8 = (new as New)(size);
-    "_ZnamSt11align_val_t" "C-unwind" fn new_array_aligned(size: usize, align: usize) -> *mut u8
+    "_Znam" fn new_array(size: usize) -> *mut u8 = (new as New)(size);
+    "_ZnamSt11align_val_t" fn new_array_aligned(size: usize, align: usize) -> *mut u8
         = (new_aligned as NewAligned)(size, align);
 
-    "_ZdlPvm" "C" fn delete_sized(block: *mut u8, _: usize) = (delete as Delete)(block);
-    "_ZdlPvRKSt9nothrow_t" "C" fn delete_nothrow(block: *mut u8, _: Nothrow)
+    "_ZdlPvm" fn delete_sized(block: *mut u8, _: usize) = (delete as Delete)(block);
+    "_ZdlPvRKSt9nothrow_t" fn delete_nothrow(block: *mut u8, _: Nothrow)
         = (delete as Delete)(block);
-    "_ZdaPv" "C" fn delete_array(block: *mut u8) = (delete as Delete)(block);
-    "_ZdaPvm" "C" fn delete_array_sized(block: *mut u8, _: usize) = (delete_array as Delete)(block);
-    "_ZdaPvRKSt9nothrow_t" "C" fn delete_array_nothrow(block: *mut u8, _: Nothrow)
+    "_ZdaPv" fn delete_array(block: *mut u8) = (delete as Delete)(block);
+    "_ZdaPvm" fn delete_array_sized(block: *mut u8, _: usize) = (delete_array as Delete)(block);
+    "_ZdaPvRKSt9nothrow_t" fn delete_array_nothrow(block: *mut u8, _: Nothrow)
         = (delete_array as Delete)(block);
 
-    "_ZdlPvmSt11align_val_t" "C" fn delete_sized_aligned(block: *mut u8, _: usize, align: usize)
+    "_ZdlPvmSt11align_val_t" fn delete_sized_aligned(block: *mut u8, _: usize, align: usize)
         = (delete_aligned as DeleteAligned)(block, align);
-    "_ZdlPvSt11align_val_tRKSt9nothrow_t" "C"
+    "_ZdlPvSt11align_val_tRKSt9nothrow_t"
         fn delete_aligned_nothrow(block: *mut u8, align: usize, _: Nothrow)
         = (delete_aligned as DeleteAligned)(block, align);
-    "_ZdaPvSt11align_val_t" "C" fn delete_array_aligned(block: *mut u8, align: usize)
+    "_ZdaPvSt11align_val_t" fn delete_array_aligned(block: *mut u8, align: usize)
         = (delete_aligned as DeleteAligned)(block, align);
-    "_ZdaPvmSt11align_val_t" "C"
+    "_ZdaPvmSt11align_val_t"
         fn delete_array_sized_aligned(block: *mut u8, _: usize, align: usize)
         = (delete_array_aligned as DeleteAligned)(block, align);
-    "_ZdaPvSt11align_val_tRKSt9nothrow_t" "C"
+    "_ZdaPvSt11align_val_tRKSt9nothrow_t"
         fn delete_array_aligned_nothrow(block: *mut u8, align: usize, _: Nothrow)
         = (delete_array_aligned as DeleteAligned)(block, align);
 }

@@ -8,7 +8,7 @@ use super::{on_node, or_null};
 use crate::node::giant::Giant;
 use crate::node::region::Tag;
 use crate::options::Config;
-use crate::policy::class::Class;
+use crate::policy::class::{Class, TINY_MAX};
 use crate::policy::units::{CHUNK_MAX, KIB, PAGE, REGION, SMALL_MAX};
 use crate::sys::memory::pointer;
 use crate::thread::{large, small};
@@ -119,7 +119,7 @@ fn layout_for(size: usize, align: usize) -> Option<Layout> {
 #[inline(always)]
 pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mut u8 {
     #[inline(never)]
-    fn elsewhere(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mut u8 {
+    fn beyond_tiny(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mut u8 {
         let block = allocate(size, ALIGN, false);
         if block.is_null() { otherwise(size) } else { block }
     }
@@ -136,17 +136,35 @@ pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mu
         if block.is_null() { otherwise(size) } else { block }
     }
 
-    if !(1..=SMALL_MAX).contains(&size) {
-        return elsewhere(size, otherwise);
-    }
-    // SAFETY: such a size makes a valid layout, and a small one. A miss is followed by its refill.
+    let Some(class) = tiny_class(size) else { return beyond_tiny(size, otherwise) };
+    // SAFETY: a miss is followed by its refill.
     unsafe {
-        let class = Class::of(Layout::from_size_align_unchecked(size, ALIGN)).unwrap_unchecked();
         match small::take(class) {
             Some(block) => pointer(block),
             None => missed(size, class, otherwise),
         }
     }
+}
+
+/// The class of a block of up to [`TINY_MAX`], an empty one included, in a single look-up.
+#[inline(always)]
+fn tiny_class(size: usize) -> Option<Class> {
+    const fn class(units: usize) -> Class {
+        match Layout::from_size_align(units * ALIGN, ALIGN) {
+            Ok(layout) => Class::of(layout).unwrap(),
+            Err(_) => unreachable!(),
+        }
+    }
+    const BY_UNITS: [Class; TINY_MAX / ALIGN + 1] = {
+        let (mut table, mut units) = ([class(1); _], 1);
+        while units < table.len() {
+            table[units] = class(units);
+            units += 1;
+        }
+        table
+    };
+    #[expect(clippy::manual_div_ceil, reason = "that takes more instructions")]
+    (size <= TINY_MAX).then(|| BY_UNITS[(size + ALIGN - 1) / ALIGN])
 }
 
 /// Allocates a block, or returns null. `align` is a power of two.

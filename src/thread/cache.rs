@@ -63,7 +63,7 @@ impl Cache {
     /// This thread's cache, or one that always misses.
     #[inline(always)]
     pub(super) fn current() -> &'static Self {
-        local::with(|local| local.cache.get())
+        local::cache()
     }
 
     /// This thread's cache, if it has one.

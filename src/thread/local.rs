@@ -18,11 +18,11 @@ pub const ENDED: u32 = u32::MAX;
 // SAFETY: all zeroes is a cache with every bin and slot closed.
 pub static NO_CACHE: Cache = unsafe { core::mem::zeroed() };
 
-pub use access::with;
+pub use access::{cache, with};
 
 #[cfg(not(all(feature = "internal-capi", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 mod access {
-    use super::{Cell, Local, NO_CACHE};
+    use super::{Cache, Cell, Local, NO_CACHE};
 
     thread_local! {
         static LOCAL: Local = const { Local { cache: Cell::new(&NO_CACHE), uncached_frees: Cell::new(0) } };
@@ -32,6 +32,11 @@ mod access {
     pub fn with<R>(work: impl FnOnce(&Local) -> R) -> R {
         LOCAL.with(work)
     }
+
+    #[inline(always)]
+    pub fn cache() -> &'static Cache {
+        with(|local| local.cache.get())
+    }
 }
 
 /// In a shared library, `thread_local!` calls `__tls_get_addr`, which is slow and may call `malloc`.
@@ -39,7 +44,7 @@ mod access {
 /// for it, so the variable is defined and reached in assembly.
 #[cfg(all(feature = "internal-capi", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod access {
-    use super::{Local, NO_CACHE};
+    use super::{Cache, Local, NO_CACHE};
     use core::arch::{asm, global_asm};
 
     const _: () = assert!(size_of::<Local>() == 16 && core::mem::offset_of!(Local, cache) == 0);
@@ -80,6 +85,29 @@ mod access {
                 options(pure, nomem, nostack, preserves_flags),
             );
             work(&*local)
+        }
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    pub fn cache() -> &'static Cache {
+        with(|local| local.cache.get())
+    }
+
+    /// Reads the first field without loading the thread pointer.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn cache() -> &'static Cache {
+        let cache: *const Cache;
+        // SAFETY: as above, and the field always holds a `&'static Cache`.
+        unsafe {
+            asm!(
+                "mov {cache}, qword ptr [rip + numaheap_local@GOTTPOFF]",
+                "mov {cache}, qword ptr fs:[{cache}]",
+                cache = out(reg) cache,
+                options(pure, readonly, nostack, preserves_flags),
+            );
+            &*cache
         }
     }
 }
