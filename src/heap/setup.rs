@@ -54,6 +54,9 @@ fn set_up(config: &Config) {
     let options = &settings::decide(config).options;
     sync::prepare_heavy_fence();
     life::prepare();
+    if options.stats {
+        stderr::keep();
+    }
     if options.reserve > 0
         && let Err(error) = super::reserve_here(options.reserve)
     {
@@ -101,6 +104,7 @@ extern "C" fn at_exit() {
     #[cfg(feature = "checked")]
     crate::checked::inspect_everything();
     if IS_READY.load(Acquire) && settings::settings().options.stats {
+        stderr::restore();
         stderr::text(format_args!("{}\n", super::stats()));
     }
 }

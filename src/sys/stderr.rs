@@ -1,7 +1,10 @@
 //! The heap's messages: one line each, in one write, so that threads and processes can't mix them.
 
 use core::fmt::{self, Write};
+use core::mem::MaybeUninit;
+use std::sync::OnceLock;
 
+use super::call::keeping_errno;
 use super::file::{Text, uninterrupted};
 
 /// Room for any of our messages, and below `PIPE_BUF`, up to which a write to a pipe is atomic.
@@ -37,6 +40,44 @@ pub fn text(args: fmt::Arguments) {
         Some(text) => write(text.as_str()),
         None => _ = Unbuffered.write_fmt(args),
     }
+}
+
+/// A copy of standard error's descriptor, and the file that it stands for.
+static KEPT: OnceLock<(libc::c_int, FileId)> = OnceLock::new();
+
+type FileId = (libc::dev_t, libc::ino_t);
+
+/// Keeps standard error open for [`restore`]. GNU's tools close it before they exit.
+pub fn keep() {
+    /// Above the numbers that scripts name.
+    const LOWEST: libc::c_int = 100;
+    keeping_errno(|| {
+        // SAFETY: the call touches no memory.
+        let copy = unsafe { libc::fcntl(libc::STDERR_FILENO, libc::F_DUPFD_CLOEXEC, LOWEST) };
+        if let Some(file) = file_id(copy) {
+            _ = KEPT.set((copy, file));
+        }
+    });
+}
+
+/// Opens standard error again if the program has closed it, and has not reused the copy's number.
+pub fn restore() {
+    if let Some(&(copy, file)) = KEPT.get()
+        && file_id(libc::STDERR_FILENO).is_none()
+        && file_id(copy) == Some(file)
+    {
+        // SAFETY: the call touches no memory, and replaces no open descriptor.
+        unsafe { libc::dup2(copy, libc::STDERR_FILENO) };
+    }
+}
+
+fn file_id(descriptor: libc::c_int) -> Option<FileId> {
+    let mut status = MaybeUninit::uninit();
+    // SAFETY: the call fills `status` when it succeeds.
+    let status = unsafe {
+        (libc::fstat(descriptor, status.as_mut_ptr()) == 0).then(|| status.assume_init())
+    };
+    status.map(|status| (status.st_dev, status.st_ino))
 }
 
 fn write(text: &str) {
