@@ -92,7 +92,7 @@ pub mod profile;
 
 #[cfg(all(feature = "internal-capi", target_os = "linux", target_pointer_width = "64"))]
 #[doc(hidden)]
-pub use heap::raw;
+pub use entry::raw;
 #[cfg(feature = "allocator-api2")]
 pub use on_node::OnNode;
 pub use options::{Config, Helper, HugePages, Placement};

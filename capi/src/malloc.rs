@@ -45,12 +45,14 @@ export! {
         unsafe { blocks::free(block) }
     }
 
-    free_sized = fn(block: *mut u8, _size: usize) {
+    free_sized = fn(block: *mut u8, size: usize) {
+        blocks::confirm(block, size, None);
         // SAFETY: see the module.
         unsafe { blocks::free(block) }
     }
 
-    free_aligned_sized = fn(block: *mut u8, _align: usize, _size: usize) {
+    free_aligned_sized = fn(block: *mut u8, align: usize, size: usize) {
+        blocks::confirm(block, size, Some(align));
         // SAFETY: see the module.
         unsafe { blocks::free(block) }
     }

@@ -84,6 +84,21 @@ unsafe extern "C-unwind" fn delete_aligned(block: *mut u8, _align: usize) {
     unsafe { blocks::free(block) }
 }
 
+/// A wrong size here usually means a base class without a virtual destructor.
+#[unsafe(export_name = "_ZdlPvm")]
+unsafe extern "C-unwind" fn delete_sized(block: *mut u8, size: usize) {
+    // SAFETY: the two operators have the same contract.
+    unsafe {
+        let delete = linked!(delete as Delete);
+        // After a new-handler, the C++ library asks for one byte in place of none.
+        let may_check = cfg!(feature = "checked") && size > 0;
+        if may_check && is_ours(delete as usize) && is_ours(linked!(new as New) as usize) {
+            blocks::confirm(block, size, None);
+        }
+        delete(block);
+    }
+}
+
 /// Defines operators that pass some of their arguments on to another.
 macro_rules! forward {
     ($($symbol:literal fn $name:ident($($parameter:tt: $type:ty),*) $(-> $result:ty)?
@@ -101,7 +116,6 @@ forward! {
     "_ZnamSt11align_val_t" fn new_array_aligned(size: usize, align: usize) -> *mut u8
         = (new_aligned as NewAligned)(size, align);
 
-    "_ZdlPvm" fn delete_sized(block: *mut u8, _: usize) = (delete as Delete)(block);
     "_ZdlPvRKSt9nothrow_t" fn delete_nothrow(block: *mut u8, _: Nothrow)
         = (delete as Delete)(block);
     "_ZdaPv" fn delete_array(block: *mut u8) = (delete as Delete)(block);

@@ -13,6 +13,9 @@ mod block;
 mod ledger;
 mod misuse;
 mod quarantine;
+#[cfg(feature = "internal-capi")]
+#[allow(missing_docs, reason = "`heap::raw` documents them")]
+pub mod raw;
 
 pub use quarantine::bytes_of as quarantined_in;
 

@@ -10,7 +10,7 @@ mod census;
 pub mod on_node;
 #[cfg(feature = "checked")]
 pub mod origin;
-#[cfg(feature = "internal-capi")]
+#[cfg(all(feature = "internal-capi", not(feature = "checked")))]
 pub mod raw;
 #[cfg_attr(not(feature = "profile"), path = "unsampled.rs")]
 pub mod sampler;
@@ -19,6 +19,8 @@ mod setup;
 mod tests;
 
 pub use census::stats;
+#[cfg(feature = "internal-capi")]
+pub use setup::watch_forks;
 
 use crate::helper;
 use crate::node::budget::Shortage;

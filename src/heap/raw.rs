@@ -16,10 +16,7 @@ use crate::{OnNode, helper};
 use core::alloc::Layout;
 use core::sync::atomic::Ordering::Relaxed;
 
-/// Installs the fork handlers now rather than at the first allocation.
-pub fn watch_forks() {
-    super::setup::watch_forks();
-}
+pub use super::watch_forks;
 
 /// The alignment of `max_align_t`, which every block has.
 pub const ALIGN: usize = 16;
@@ -222,6 +219,11 @@ pub unsafe fn free(block: *mut u8) {
         }
     }
 }
+
+/// Takes what the caller says of a block that it is about to free. Only checked mode looks at it:
+/// `free` must read the tag anyway, for the block's owner.
+#[inline(always)]
+pub fn confirm(_block: *mut u8, _size: usize, _align: Option<usize>) {}
 
 /// How many bytes of a block may be used.
 ///

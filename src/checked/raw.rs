@@ -1,0 +1,66 @@
+//! The functions of `heap::raw` again, with checks, for `libnumaheap.so`. This is no part of the API.
+
+use super::misuse::{Call, OrAbort};
+use super::{ledger, on_node, without_layout};
+use crate::OnNode;
+use crate::options::Config;
+use core::alloc::Layout;
+use core::ptr::null_mut;
+
+pub use crate::heap::watch_forks;
+
+pub const ALIGN: usize = 16;
+
+const CONFIG: &Config = &Config::new();
+
+/// An empty block stays empty, so that any write to it is caught.
+fn layout_for(size: usize, align: usize) -> Option<Layout> {
+    Layout::from_size_align(size, align.max(ALIGN)).ok()
+}
+
+pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mut u8 {
+    let block = allocate(size, ALIGN, false);
+    if block.is_null() { otherwise(size) } else { block }
+}
+
+pub fn allocate(size: usize, align: usize, zeroed: bool) -> *mut u8 {
+    let allocate = if zeroed { super::allocate_zeroed } else { super::allocate };
+    layout_for(size, align).map_or(null_mut(), |layout| allocate(layout, CONFIG))
+}
+
+pub fn allocate_on(node: OnNode, size: usize, align: usize) -> *mut u8 {
+    layout_for(size, align).map_or(null_mut(), |it| on_node::allocate(node.node(), it, false))
+}
+
+/// # Safety
+/// As for [`super::free`].
+pub unsafe fn free(block: *mut u8) {
+    if !block.is_null() {
+        // SAFETY: as the caller promises.
+        unsafe { without_layout::free(block) }
+    }
+}
+
+/// Checks what the caller says of a block that it is about to free.
+pub fn confirm(block: *mut u8, size: usize, align: Option<usize>) {
+    if block.is_null() {
+        return;
+    }
+    let find = |claimed| ledger::find(block.addr(), claimed, Call::Free).or_abort().layout;
+    let align = align.unwrap_or_else(|| find(None).align());
+    // A claim that is no layout at all stands in as one that no block has.
+    find(layout_for(size, align).or(Some(Layout::new::<()>())));
+}
+
+/// # Safety
+/// Any pointer will do. The plain function needs more.
+pub unsafe fn usable_size(block: *mut u8) -> usize {
+    without_layout::usable_size(block)
+}
+
+/// # Safety
+/// As for [`super::free`].
+pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
+    // SAFETY: as the caller promises.
+    unsafe { without_layout::reallocate(block, size, CONFIG) }
+}
