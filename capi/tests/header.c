@@ -1,0 +1,131 @@
+/* The functions of numaheap.h. Built as C99 and as C++. */
+
+#include <numaheap.h>
+
+#include "check.h"
+
+static numaheap_stats_t stats(void) {
+    numaheap_stats_t stats;
+    CHECK(numaheap_stats(&stats, sizeof stats) == 0);
+    return stats;
+}
+
+static int says(const char *words) {
+    return strstr(numaheap_last_error(), words) != NULL;
+}
+
+static void stats_follow_the_program(void) {
+    uint64_t before = stats().live;
+    void *block = malloc(8 * MIB);
+    CHECK(stats().live >= before + 8 * MIB && stats().resident >= 8 * MIB && stats().peak >= 8 * MIB);
+    free(block);
+    CHECK(stats().live < before + MIB);
+    CHECK_FAILS(numaheap_stats(NULL, 8), -1, EINVAL);
+}
+
+static void older_and_newer_headers_work(void) {
+    uint64_t words[64];
+    memset(words, 0xff, sizeof words);
+    CHECK(numaheap_stats((numaheap_stats_t *)words, 16) == 0 && words[1] < GIB && words[2] == UINT64_MAX);
+    CHECK(numaheap_stats((numaheap_stats_t *)words, sizeof words) == 0);
+    CHECK(is_all((char *)words + sizeof(numaheap_stats_t), 0, sizeof words - sizeof(numaheap_stats_t)));
+}
+
+static void reserved_memory_stays_until_trimmed(void) {
+    CHECK(numaheap_reserve(64 * MIB) == 0 && stats().idle >= 64 * MIB);
+    numaheap_trim();
+    CHECK(stats().resident < 16 * MIB && stats().purged >= 64 * MIB);
+    CHECK_FAILS(numaheap_reserve(TOO_MUCH), -1, ENOMEM);
+    CHECK_FAILS(numaheap_reserve(SIZE_MAX), -1, ENOMEM);
+}
+
+static void blocks_lie_on_their_node(void) {
+    int node = numaheap_node_of(&errno);
+    CHECK(node >= 0);
+    for (size_t size = 1; size <= 64 * MIB; size *= 8) {
+        char *plain = (char *)numaheap_alloc_on_node(size, node);
+        char *aligned = (char *)numaheap_aligned_alloc_on_node(64 * KIB, size, node);
+        CHECK(is_aligned(plain, 16) && is_aligned(aligned, 64 * KIB));
+        plain[size - 1] = aligned[0] = 7;
+        CHECK(numaheap_node_of(plain + size - 1) == node && numaheap_node_of(aligned) == node);
+        numaheap_stats_t here;
+        CHECK(numaheap_node_stats(node, &here, sizeof here) == 0 && here.live >= 2 * size);
+        CHECK((plain = (char *)realloc(plain, 2 * size)) && plain[size - 1] == 7);
+        free(plain);
+        numaheap_free(aligned);
+    }
+    numaheap_free(NULL);
+
+    numaheap_stats_t none;
+    CHECK_FAILS(numaheap_node_of(NULL), -1, ENOENT);
+    CHECK_FAILS(numaheap_node_stats(1000, &none, sizeof none), -1, EINVAL);
+    CHECK_FAILS(numaheap_alloc_on_node(8, 999), NULL, EINVAL);
+    CHECK(says("999"));
+    CHECK_FAILS(numaheap_alloc_on_node(8, -2), NULL, EINVAL);
+    CHECK(says("negative"));
+    CHECK_FAILS(numaheap_aligned_alloc_on_node(24, 8, node), NULL, EINVAL);
+    CHECK(says("power of two"));
+    CHECK_FAILS(numaheap_alloc_on_node(SIZE_MAX, node), NULL, ENOMEM);
+}
+
+/* The kernel's account of what is pinned. */
+static size_t locked(void) {
+    char line[256];
+    size_t kibibytes = 0;
+    FILE *file = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, file)) sscanf(line, "VmLck: %zu", &kibibytes);
+    fclose(file);
+    return kibibytes * KIB;
+}
+
+static void a_pool_pins_reuses_and_unpins(void) {
+    numaheap_pool *pool = numaheap_pool_create(4 * MIB, NUMAHEAP_ANY_NODE, NUMAHEAP_NO_GPU);
+    CHECK(pool && locked() == 0);
+    numaheap_buffer *buffer = numaheap_pool_alloc(pool, MIB);
+    CHECK(buffer && numaheap_buffer_size(buffer) == MIB && locked() >= MIB);
+    CHECK(is_aligned(numaheap_buffer_data(buffer), 4096));
+    numaheap_buffer_free(buffer);
+    CHECK((buffer = numaheap_pool_alloc(pool, MIB)));
+
+    numaheap_pool_stats_t figures;
+    CHECK(numaheap_pool_stats(pool, &figures, sizeof figures) == 0);
+    CHECK(figures.pinned == locked() && figures.in_use == MIB && figures.hits == 1 && figures.misses == 1);
+    CHECK_FAILS(numaheap_pool_alloc(pool, 5 * MIB), NULL, ENOMEM);
+    CHECK_FAILS(numaheap_pool_alloc(pool, SIZE_MAX), NULL, ENOMEM);
+
+    pid_t child = fork();
+    if (child == 0) {
+        CHECK_FAILS(numaheap_pool_alloc(pool, 8), NULL, EPERM);
+        numaheap_buffer_free(buffer);
+        _exit(0);
+    }
+    CHECK(ends_well(child));
+
+    numaheap_buffer_free(buffer);
+    numaheap_pool_trim(pool);
+    CHECK(locked() == 0 && (buffer = numaheap_pool_alloc(pool, 100)));
+    numaheap_pool_destroy(pool);
+    memset(numaheap_buffer_data(buffer), 1, 100);
+    numaheap_buffer_free(buffer);
+    CHECK(locked() == 0);
+}
+
+static void a_pool_refuses_nonsense(void) {
+    CHECK_FAILS(numaheap_pool_create(0, 999, NUMAHEAP_NO_GPU), NULL, EINVAL);
+    CHECK_FAILS(numaheap_pool_create(0, NUMAHEAP_ANY_NODE, -2), NULL, EINVAL);
+    CHECK_FAILS(numaheap_pool_create(0, NUMAHEAP_ANY_NODE, 999), NULL, ENODEV);
+    CHECK_FAILS(numaheap_pool_alloc(NULL, 8), NULL, EINVAL);
+    numaheap_buffer_free(NULL);
+    numaheap_pool_destroy(NULL);
+}
+
+int main(void) {
+    CHECK(is_ours("malloc") && *numaheap_last_error() == '\0');
+    stats_follow_the_program();
+    older_and_newer_headers_work();
+    reserved_memory_stays_until_trimmed();
+    blocks_lie_on_their_node();
+    a_pool_pins_reuses_and_unpins();
+    a_pool_refuses_nonsense();
+    return 0;
+}
