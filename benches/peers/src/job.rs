@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 /// A run that lasts this many seconds has hung: the longest sleeps for 15.
-const TIME_LIMIT: u32 = 60;
+pub const TIME_LIMIT: u32 = 60;
 
 /// The error of a job that was stopped at the time limit.
 #[derive(Debug)]

@@ -10,6 +10,7 @@ mod job;
 mod machine;
 mod options;
 mod plan;
+mod preloaded;
 mod programs;
 mod report;
 mod results;
@@ -25,7 +26,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
-use options::Options;
+use options::{Options, Part};
 use plan::Contest;
 use results::Results;
 
@@ -40,6 +41,9 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<()> {
+    if let Some(Part::Preloaded(options)) = &options.part {
+        return preloaded::run(options);
+    }
     // Better to hear of a mistyped folder now than after the run.
     for path in [&options.json, &options.markdown, &options.svg] {
         let folder = path.as_ref().map(|path| path.with_file_name("."));

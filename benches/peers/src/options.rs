@@ -22,8 +22,10 @@ const MAX_THREADS: usize = 4096;
 /// Builds a program for each allocator, runs the workloads on them in turns, and prints the tables.
 /// Lists are separated by commas.
 #[derive(Parser)]
-#[command(after_help = listing())]
+#[command(after_help = listing(), args_conflicts_with_subcommands = true)]
 pub struct Options {
+    #[command(subcommand)]
+    pub part: Option<Part>,
     /// Workloads or groups of them [default: all]
     #[arg(short, long, value_delimiter = ',', value_parser = word)]
     workloads: Vec<String>,
@@ -63,6 +65,12 @@ pub struct Options {
     /// Draw the times at the thread count nearest to the number of cores
     #[arg(long, value_name = "FILE")]
     pub svg: Option<PathBuf>,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Part {
+    /// Run C, C++ and Python programs on libnumaheap.so and on Debian's allocators instead
+    Preloaded(crate::preloaded::Options),
 }
 
 impl Options {

@@ -3,7 +3,7 @@
 use crate::catalog::{ENTRANTS, Entrant, Group, OURS, Role};
 use crate::results::*;
 use crate::table::Table;
-use crate::targets::{Limit, TARGETS, Target};
+use crate::targets::{TARGETS, Target};
 
 /// The whole report, as Markdown.
 pub fn markdown(results: &Results) -> String {
@@ -129,11 +129,7 @@ fn memory(results: &Results) -> Option<Table> {
 fn verdicts(results: &Results) -> Option<Table> {
     let settings = Vec::from_iter(results.settings().into_iter().map(Some).chain([None]));
     let verdicts = |target: &Target| {
-        let limit = match target.limit {
-            Limit::AtMost(limit) => format!("≤ {limit}"),
-            Limit::Under(limit) => format!("< {limit}"),
-            Limit::AtLeast(limit) => format!("≥ {limit}"),
-        };
+        let limit = target.limit.to_string();
         let verdict = |&setting| {
             let (value, blamed) = target.figure.at(results, setting)?;
             let blamed = blamed.map(|name| format!(" ({name})")).unwrap_or_default();
@@ -158,7 +154,7 @@ fn verdicts(results: &Results) -> Option<Table> {
     Some(table)
 }
 
-fn spread(row: &Row, entrant: &str) -> String {
+pub fn spread(row: &Row, entrant: &str) -> String {
     let figures = row.quartiles(entrant, SECONDS);
     match figures.zip(row.get(entrant, SECONDS)) {
         Some(((low, high), median)) => {
@@ -177,15 +173,15 @@ pub fn ratio(value: f64) -> String {
     }
 }
 
-fn count(value: f64) -> String {
+pub fn count(value: f64) -> String {
     format!("{value:.0}")
 }
 
-fn mebibytes(bytes: f64) -> String {
+pub fn mebibytes(bytes: f64) -> String {
     ratio(bytes / MIB)
 }
 
-fn duration(seconds: f64) -> String {
+pub fn duration(seconds: f64) -> String {
     let (scale, unit) = match seconds {
         ..1e-6 => (1e9, "ns"),
         ..1e-3 => (1e6, "µs"),

@@ -1,5 +1,7 @@
 //! What numaheap aims for, each as a figure of one run and a limit on it.
 
+use std::fmt;
+
 use crate::catalog::{Entrant, Group, OURS, Role};
 use crate::results::*;
 
@@ -23,6 +25,16 @@ impl Limit {
             AtMost(limit) => value <= limit,
             Under(limit) => value < limit,
             AtLeast(limit) => value >= limit,
+        }
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            AtMost(limit) => write!(f, "≤ {limit}"),
+            Under(limit) => write!(f, "< {limit}"),
+            AtLeast(limit) => write!(f, "≥ {limit}"),
         }
     }
 }
