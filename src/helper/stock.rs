@@ -22,6 +22,9 @@ impl Stockist {
         let Some(_chores) = is_called().then(|| arena.chores.lock()).filter(|_| is_called()) else {
             return false;
         };
+        if desk.demand_is_cancelled.swap(false, Relaxed) {
+            self.demand = Demand::default();
+        }
         let asked = desk.demand.swap(0, Relaxed);
         self.demand.add(asked, clock::millis());
         let marks = self.demand.marks(desk.request.load(Relaxed));

@@ -19,6 +19,8 @@ pub struct Desk {
     pub low_mark: AtomicUsize,
     /// The stock has not reached its target since the latest demand. Changes under the chores lock.
     pub is_stocking: AtomicBool,
+    /// Earlier demand no longer counts. Changes under the chores lock.
+    pub demand_is_cancelled: AtomicBool,
     /// The arena has been busy in a large heap since anyone tried to start its helper.
     wants_helper: AtomicBool,
     /// It has a helper, or is to have none.
@@ -63,6 +65,7 @@ impl Arena {
         let _chores = self.chores.lock();
         self.desk.demand.store(0, Relaxed);
         self.desk.is_stocking.store(false, Relaxed);
+        self.desk.demand_is_cancelled.store(true, Relaxed);
     }
 
     #[inline]
