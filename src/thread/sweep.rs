@@ -6,7 +6,7 @@
 
 use crate::node::{Arena, budget};
 use crate::policy::class::Class;
-use crate::policy::units::{FRAME, KIB};
+use crate::policy::units::{CHUNK_MAX, FRAME, KIB};
 use crate::sys::lock::{Hold, Lock};
 use crate::sys::sync::{self, AtomicU32};
 use crate::thread::bin::Bin;
@@ -51,6 +51,11 @@ pub(super) fn before_growth(arena: &Arena, bytes: usize) -> bool {
     /// A bin with less is not worth its owner's next miss.
     const WORTH_TAKING: usize = 32 * KIB;
 
+    // One cached block in the middle of the free pages would cost a whole second copy of them.
+    if bytes > CHUNK_MAX && arena.total(|totals| &totals.idle) >= bytes / 2 {
+        everything();
+        return true;
+    }
     let is_here = |cache: &Cache| cache.arena().is_some_and(|home| core::ptr::eq(home, arena));
     let mut found = caches().filter(|cache| is_here(cache) && cache.release_chunks()).count() > 0;
     // Looking at bins takes time in proportion to the threads, so it keeps pace with the heap's size.
