@@ -1,0 +1,103 @@
+//! `stats()` agrees with the kernel and with what the program holds.
+
+use crate::support::*;
+use numaheap::stats;
+
+#[track_caller]
+fn resident_agrees_with_the_kernel() {
+    // The helper may be between charging for stock and faulting it in.
+    eventually("`resident` is within 10% of the kernel's count", || {
+        let kernel = kernel::resident();
+        stats().resident.abs_diff(kernel) <= kernel / 10 + MIB
+    });
+}
+
+#[test]
+fn resident_follows_the_kernel_through_growth_frees_and_trims() {
+    for (name, value) in [("HELPER", "auto"), ("PREFAULT", "off"), ("HUGE_PAGES", "off")] {
+        Child::new().with(name, value).with("DECAY", "never").run(|| {
+            let mut held = mixed_blocks(128 * MIB, 1);
+            held.push(Block::filled(64 * MIB));
+            resident_agrees_with_the_kernel();
+            held.retain(|_| fastrand::bool());
+            resident_agrees_with_the_kernel();
+            numaheap::trim();
+            resident_agrees_with_the_kernel();
+            held.extend(mixed_blocks(64 * MIB, 2));
+            resident_agrees_with_the_kernel();
+            drop(held);
+            numaheap::trim();
+            resident_agrees_with_the_kernel();
+        });
+    }
+}
+
+#[test]
+fn resident_is_an_upper_bound_until_an_unwritten_block_is_freed() {
+    Child::new().with("DECAY", "never").run(|| {
+        let _held = blocks(64 * MIB, CHUNK);
+        let unwritten = Block::new(GIB);
+        check!(stats().resident + MIB, >= kernel::resident());
+        drop(unwritten);
+        resident_agrees_with_the_kernel();
+    });
+}
+
+#[test]
+fn live_is_what_the_program_holds_on_any_thread() {
+    in_child(|| {
+        let (maker, freer, before) = (Worker::start(), Worker::start(), stats().live);
+        // Powers of two need no rounding.
+        for size in [64, 4 * KIB, 256 * KIB, MIB, CHUNK, 64 * MIB] {
+            let held = maker.run(move || blocks((size * 100_000).min(64 * MIB), size));
+            let (bytes, list) = (held.len() * size, size_of_val(&held[..]));
+            check!(stats().live - before, >= bytes / 100 * 97, "blocks of {size}");
+            check!(stats().live - before, <= bytes / 100 * 103 + list + list / 8, "blocks of {size}");
+            freer.run(|| drop(held));
+            check!(stats().live.abs_diff(before), < 32 * KIB, "cached blocks of {size} are not live");
+        }
+    });
+}
+
+#[test]
+fn live_follows_realloc() {
+    in_child(|| {
+        let (before, mut block) = (stats().live, Block::new(MIB));
+        for size in [CHUNK, 512 * MIB, 64 * MIB, GIB, 2 * MIB, 64 * KIB, 4 * MIB] {
+            let _obstacle = Block::new(64 * MIB);
+            block.resize(size);
+            check!((stats().live - before - 64 * MIB).abs_diff(size), <= size * 3 / 100);
+        }
+    });
+}
+
+#[test]
+fn cached_peak_and_purged_tell_the_story_of_some_chunks() {
+    Child::new().with("HELPER", "off").with("DECAY", "never").run(|| {
+        drop(blocks(128 * MIB, CHUNK));
+        let kept = stats();
+        check!(kept.cached, >= CHUNK);
+        check!(kept.live + kept.cached + kept.stock, <= kept.resident);
+        check!(kept.prefaulted_by_workers, >= 128 * MIB as u64);
+        assert_eq!((kept.prefaulted_by_helper, kept.purged, kept.purges), (0, 0, 0));
+
+        let before = kernel::resident();
+        numaheap::trim();
+        let (trimmed, given_back) = (stats(), before - kernel::resident());
+        check!(trimmed.cached, < MIB);
+        check!(trimmed.purges, > 0);
+        check!((trimmed.purged as usize).abs_diff(given_back), < 4 * MIB);
+        check!(trimmed.peak.abs_diff(kernel::peak()), < 8 * MIB);
+    });
+}
+
+#[test]
+fn the_nodes_add_up_to_the_whole() {
+    Child::new().with("HELPER", "off").run(|| {
+        let _held = mixed_blocks(32 * MIB, 1);
+        let stats = stats();
+        assert_eq!(stats.nodes().iter().map(|node| node.live).sum::<usize>(), stats.live);
+        let resident: usize = stats.nodes().iter().map(|node| node.resident).sum();
+        check!(resident.abs_diff(stats.resident), < MIB);
+    });
+}

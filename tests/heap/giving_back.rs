@@ -1,0 +1,200 @@
+//! Idle memory goes back to the kernel, and memory in use does not.
+
+use crate::support::kernel::{count_faults, percent_present, resident};
+use crate::support::*;
+use std::time::{Duration, Instant};
+
+fn hasty() -> Child {
+    Child::new().with("DECAY", "200ms")
+}
+
+/// Has each worker fill its share of `total` and another free it.
+fn fill_and_free(team: &[Worker], total: usize) {
+    let share = total / team.len();
+    let held: Vec<_> = (0..)
+        .zip(team)
+        .map(|(seed, worker)| worker.run(move || mixed_blocks(share, seed)))
+        .collect();
+    check!(resident(), >= total);
+    for (worker, blocks) in team.iter().cycle().skip(1).zip(held) {
+        worker.run(|| drop(blocks));
+    }
+}
+
+/// Waits for the kernel's count to fall under `bound`, with no call into the heap meanwhile.
+#[track_caller]
+fn falls_unaided_under(bound: usize) {
+    let resident = || {
+        let mut text = [0; 128];
+        let length =
+            std::io::Read::read(&mut std::fs::File::open("/proc/self/statm").unwrap(), &mut text)
+                .unwrap();
+        let mut pages = str::from_utf8(&text[..length])
+            .unwrap()
+            .split(' ')
+            .skip(1)
+            .map(|it| it.parse::<usize>().unwrap());
+        (pages.next().unwrap() - pages.next().unwrap()) * kernel::page_size()
+    };
+    eventually("idle memory has gone back", || resident() < bound);
+}
+
+#[test]
+fn two_gigabytes_go_back_by_default_while_the_threads_sleep() {
+    Child::new().needs(2 * GIB + GIB / 2).run(|| {
+        let team = Worker::team(8);
+        fill_and_free(&team, 2 * GIB);
+        falls_unaided_under(32 * MIB);
+    });
+}
+
+#[test]
+fn memory_goes_back_after_every_burst() {
+    for helper in ["auto".to_owned(), kernel::allowed_cpus()[0].to_string()] {
+        hasty().with("HELPER", helper).run(|| {
+            let team = Worker::team(4);
+            for _ in 0..3 {
+                fill_and_free(&team, 128 * MIB);
+                falls_unaided_under(8 * MIB);
+            }
+        });
+    }
+}
+
+#[test]
+fn what_sleeping_threads_have_cached_goes_back() {
+    hasty().run(|| {
+        let team = Worker::team(48);
+        drop(blocks(64 * MIB, CHUNK));
+        for _ in 0..2 {
+            // The second time, every free is a hit that the heap hears nothing of.
+            team.iter().for_each(|worker| {
+                worker.run(|| {
+                    drop((8..19).map(|power| blocks(512 * KIB, 1 << power)).collect::<Vec<_>>())
+                })
+            });
+            falls_unaided_under(8 * MIB);
+        }
+    });
+}
+
+#[test]
+fn a_chunk_that_is_freed_long_after_the_heap_fell_asleep_goes_back() {
+    hasty().run(|| {
+        let mut held = blocks(128 * MIB, 32 * MIB);
+        while !held.is_empty() {
+            pause(400);
+            held.pop();
+            falls_unaided_under((32 * held.len() + 8) * MIB);
+        }
+    });
+}
+
+#[test]
+fn memory_goes_back_while_a_thread_stays_busy_with_little() {
+    hasty().run(|| {
+        drop(mixed_blocks(256 * MIB, 1));
+        eventually("idle memory has gone back", || {
+            drop([100, 10 * KIB, MIB].map(Block::filled));
+            resident() < 16 * MIB
+        });
+    });
+}
+
+#[test]
+fn without_a_helper_a_busy_program_still_gives_back() {
+    hasty().with("HELPER", "off").run(|| {
+        drop(mixed_blocks(256 * MIB, 1));
+        eventually("idle memory has gone back", || {
+            drop(blocks(2 * MIB, KIB));
+            resident() < 32 * MIB
+        });
+    });
+}
+
+#[test]
+fn trim_gives_back_at_once_what_any_thread_freed() {
+    for helper in ["auto", "off"] {
+        Child::new().with("DECAY", "never").with("HELPER", helper).run(|| {
+            let team = Worker::team(16);
+            fill_and_free(&team, 256 * MIB);
+            numaheap::trim();
+            check!(resident(), < 8 * MIB);
+            check!(numaheap::stats().cached, < 64 * KIB);
+            pause(200);
+            check!(resident(), < 8 * MIB, "the helper has stocked up again");
+        });
+    }
+}
+
+#[test]
+fn memory_is_kept_until_its_time_is_up() {
+    for decay in ["never", "10min"] {
+        Child::new().with("DECAY", decay).run(|| {
+            drop(mixed_blocks(128 * MIB, 1));
+            pause(1200);
+            check!(resident(), >= 128 * MIB);
+        });
+    }
+}
+
+#[test]
+fn a_steady_workload_never_purges_and_refaults() {
+    const DECAY: Duration = Duration::from_secs(1);
+    Child::new().with("DECAY", "1s").with("HUGE_PAGES", "off").run(|| {
+        let round = || {
+            drop([4 * KIB, 100 * KIB, CHUNK, 40 * MIB].map(|size| blocks(size.max(16 * MIB), size)))
+        };
+        // A stall makes the program unsteady, and the heap may grow once more while its layout
+        // settles. Such a stretch is run again. A heap that purged what is in use would pass none.
+        eventually("twice the decay time has passed with hardly a fault", || {
+            (0..3).for_each(|_| round());
+            let start = Instant::now();
+            let stretch = || {
+                while start.elapsed() < 2 * DECAY {
+                    round();
+                }
+            };
+            count_faults(stretch).1 < 100
+        });
+    });
+}
+
+#[test]
+fn a_reserve_stays_until_it_is_used() {
+    hasty().run(|| {
+        numaheap::reserve(128 * MIB).unwrap();
+        // This block is too large for the reserve alone, and shows when decay has had its turn.
+        let aside = Block::try_aligned(64 * MIB, 256 * MIB).unwrap().fill();
+        drop(aside);
+        falls_unaided_under(144 * MIB);
+        pause(600);
+        check!(resident(), >= 128 * MIB);
+        drop(blocks(128 * MIB, CHUNK));
+        falls_unaided_under(8 * MIB);
+    });
+}
+
+#[test]
+fn a_reserve_stays_until_it_is_trimmed() {
+    hasty().with("RESERVE", "128M").run(|| {
+        pause(600);
+        check!(resident(), >= 128 * MIB);
+        numaheap::trim();
+        check!(resident(), < 8 * MIB);
+    });
+}
+
+#[test]
+fn a_heap_with_a_few_survivors_in_each_huge_page_shrinks() {
+    for size in [KIB, 16 * KIB, 300 * KIB] {
+        hasty().run(|| {
+            let all = blocks(192 * MIB, size);
+            let survivors: Vec<_> =
+                all.into_iter().step_by(2 * MIB / size).collect::<Vec<_>>().drain(..).collect();
+            falls_unaided_under(survivors.len() * size.max(64 * KIB) * 9 / 8 + 12 * MIB);
+            assert_eq!(percent_present(&survivors), 100);
+            survivors.iter().for_each(Block::verify);
+        });
+    }
+}

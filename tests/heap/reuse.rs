@@ -1,0 +1,164 @@
+//! Freed memory serves the next request, of any size, without going back to the kernel.
+
+use crate::support::kernel::{count_faults, peak, resident};
+use crate::support::seccomp::Filter;
+use crate::support::*;
+use fastrand::Rng;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+
+/// Without stock or decay, all growth and every fault is the program's own doing.
+fn unaided() -> Child {
+    Child::new().with("HELPER", "off").with("DECAY", "never")
+}
+
+/// On small pages, the least refaulting shows as hundreds of faults.
+fn on_small_pages() -> Child {
+    unaided().with("HUGE_PAGES", "off")
+}
+
+#[test]
+fn at_no_size_is_a_reused_buffer_faulted_in_again() {
+    for child in [Child::new().with("DECAY", "10min"), on_small_pages()] {
+        child.run(|| {
+            let sizes = [4, 33, 256, 257].map(|size| size * KIB);
+            for size in sizes
+                .into_iter()
+                .chain([1, 2, 7, 8, 9, 32, 33, 100, 257, 400].map(|size| size * MIB))
+            {
+                drop(Block::filled(size));
+                let ((), faults) = count_faults(|| (0..3).for_each(|_| drop(Block::filled(size))));
+                check!(faults, < 8, "buffers of {size}");
+            }
+        });
+    }
+}
+
+#[test]
+fn a_reused_zeroed_buffer_is_not_faulted_in_again() {
+    on_small_pages().run(|| {
+        for size in [300 * KIB, CHUNK, 33 * MIB, 100 * MIB] {
+            drop(Block::zeroed(size).fill());
+            let ((), faults) =
+                count_faults(|| (0..3).for_each(|_| drop(Block::zeroed(size).fill())));
+            check!(faults, < 8, "buffers of {size}");
+        }
+    });
+}
+
+#[test]
+fn a_vector_that_grows_again_is_not_faulted_in_again() {
+    on_small_pages().run(|| {
+        for size in [CHUNK, 128 * MIB] {
+            let grow = || {
+                let mut vector = Block::filled(64);
+                while vector.size() < size {
+                    vector.resize(2 * vector.size());
+                    vector = vector.fill();
+                }
+            };
+            (0..2).for_each(|_| grow());
+            check!(count_faults(|| (0..3).for_each(|_| grow())).1, < 32, "growing to {size}");
+        }
+    });
+}
+
+#[test]
+fn memory_freed_at_one_size_serves_any_other_at_once() {
+    unaided().run(|| {
+        const TOTAL: usize = 192 * MIB;
+        for size in
+            [4 * KIB, CHUNK, 100 * KIB, TOTAL, 300 * KIB, 32 * MIB, 2 * KIB, 3 * MIB, 64 * MIB]
+        {
+            drop(blocks(TOTAL, size));
+            check!(peak(), < TOTAL + TOTAL / 8 + 16 * MIB, "after blocks of {size}");
+        }
+    });
+}
+
+#[test]
+fn near_equal_sizes_reuse_each_other() {
+    unaided().run(|| {
+        let mut random = Rng::with_seed(1);
+        let mut near = || Block::new(random.usize(7 * MIB..9 * MIB));
+        let mut held: Vec<_> = (0..16).map(|_| near()).collect();
+        for _ in 0..5000 {
+            held.swap_remove(fastrand::usize(..16));
+            held.push(near());
+        }
+        // Without reuse, this would be 40 GiB.
+        check!(peak(), < 16 * 9 * MIB * 3 / 2);
+    });
+}
+
+#[test]
+fn a_buffer_that_creeps_up_in_size_leaves_no_trail() {
+    unaided().run(|| {
+        (MIB..30 * MIB).step_by(100 * KIB).for_each(|size| drop(Block::new(size)));
+        check!(peak(), < 64 * MIB);
+    });
+}
+
+#[test]
+fn rounding_costs_at_most_an_eighth_and_above_a_mebibyte_six_percent() {
+    unaided().with("PREFAULT", "off").run(|| {
+        let mut size = 129;
+        while size < 64 * MIB {
+            let mut held = Vec::with_capacity(16);
+            let before = numaheap::stats().live;
+            held.extend((0..16).map(|_| Block::new(size)));
+            let each = (numaheap::stats().live - before) / 16;
+            check!(each, >= size);
+            check!(each, <= size + if size > MIB { size * 6 / 100 } else { size / 8 }, "blocks of {size}");
+            // One byte more than this block holds is the worst case of the next.
+            size = (each + 1).max(if each > 4 * MIB { each + each / 8 + 1 } else { 0 });
+        }
+    });
+}
+
+#[test]
+fn the_kernel_sees_no_more_than_that_rounding() {
+    for size in [129, KIB + 1, 16 * KIB + 1, 128 * KIB + 1, 256 * KIB + 1, MIB + 1, CHUNK + 1] {
+        unaided().run(|| {
+            let total = (size * 200_000).min(128 * MIB);
+            let held = blocks(total, size);
+            let rounding = if size > MIB { total * 6 / 100 } else { total / 8 };
+            // A span may end in a sixteenth that is too short for a block.
+            let tails = if size < 256 * KIB { (total + rounding) / 15 } else { 0 };
+            let overhead = tails + total / 50 + size_of_val(&held[..]) + 4 * MIB;
+            check!(resident(), < total + rounding + overhead, "blocks of {size}");
+        });
+    }
+}
+
+#[test]
+fn a_hit_in_the_cache_makes_no_system_call() {
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    static FILTERED: AtomicBool = AtomicBool::new(false);
+    static DONE: AtomicBool = AtomicBool::new(false);
+    extern "C" fn count(_: i32) {
+        CALLS.fetch_add(1, SeqCst);
+    }
+    in_child(|| {
+        // SAFETY: the handler touches one atomic.
+        unsafe { libc::signal(libc::SIGSYS, count as *const () as usize) };
+        std::thread::spawn(|| {
+            let round = || [64, 100 * KIB, MIB, CHUNK].map(Block::new);
+            (0..3).for_each(|_| drop(round()));
+            let filter = Filter::trapping_everything();
+            FILTERED.store(filter.install_on_thread() == 0, SeqCst);
+            (0..20_000).for_each(|_| drop(round()));
+            // One call of our own shows that calls are counted.
+            std::thread::yield_now();
+            DONE.store(true, SeqCst);
+            // The thread can no longer sleep or end.
+            loop {
+                std::hint::spin_loop();
+            }
+        });
+        eventually("the thread is done", || DONE.load(SeqCst));
+        match FILTERED.load(SeqCst) {
+            true => assert_eq!(CALLS.load(SeqCst), 1),
+            false => skip("seccomp filters are not available"),
+        }
+    });
+}

@@ -1,0 +1,83 @@
+//! A cgroup's limit bounds prefaulting, stock and caches, which yield before it is reached.
+//!
+//! These tests are started in a cgroup whose tightest limit, in bytes, is `HEAP_TESTS_CGROUP_LIMIT`.
+//! Passing a hard limit gets the child killed; the peak shows that it stayed under a soft one.
+
+use crate::support::kernel::{Mapping, peak, percent_present, resident};
+use crate::support::*;
+
+fn in_cgroup(test: fn(usize)) {
+    let Ok(limit) = std::env::var("HEAP_TESTS_CGROUP_LIMIT") else {
+        return skip("it must be started in a cgroup with a memory limit");
+    };
+    Child::new().with("DECAY", "never").run(|| {
+        let limit = limit.parse().unwrap();
+        test(limit);
+        check!(peak(), < limit / 100 * 97);
+    });
+}
+
+#[test]
+fn a_thousand_chunks_that_hold_a_few_bytes_each_survive() {
+    in_cgroup(|limit| {
+        let mut held: Vec<_> = (0..1000).map(|_| Block::new(CHUNK)).collect();
+        held.iter_mut().for_each(|chunk| chunk.write_up_to(10));
+        held.iter().for_each(Block::verify);
+        assert_eq!(percent_present(&held[..1]), 100, "with room to spare, chunks are prefaulted");
+        check!(resident(), < limit / 4 * 3);
+        assert!(numaheap::stats().fallbacks().contains(&numaheap::Fallback::NearLimit));
+    });
+}
+
+#[test]
+fn large_blocks_that_are_touched_here_and_there_survive() {
+    in_cgroup(|limit| {
+        for _ in 0..2 {
+            let table = Block::zeroed(limit + limit / 8);
+            // SAFETY: each byte is within the block.
+            (0..table.size())
+                .step_by(MIB)
+                .for_each(|offset| unsafe { table.start().add(offset).write_volatile(1) });
+        }
+    });
+}
+
+#[test]
+fn most_of_the_limit_can_be_used_at_one_size_after_another() {
+    in_cgroup(|limit| {
+        let (team, total) = (Worker::team(3), limit / 100 * 85);
+        let mut survivors = Vec::new();
+        for (worker, size) in team.iter().zip([64 * KIB, CHUNK, total]) {
+            // Survivors keep the free memory from serving the next size as it is.
+            survivors.push(worker.run(move || {
+                let mut held = blocks(total, size);
+                held.retain(|block| size < MIB && block.start().addr() % (4 * MIB) < size);
+                held
+            }));
+        }
+    });
+}
+
+#[test]
+fn free_memory_yields_to_the_rest_of_the_cgroup() {
+    in_cgroup(|limit| {
+        let sleeper = Worker::start();
+        sleeper.run(move || drop(blocks(limit / 2, CHUNK)));
+        check!(resident(), > limit / 3, "with room to spare, free memory is kept");
+        // A neighbour takes a fifth of the limit a second, and the heap is never called.
+        let mut neighbour = Vec::with_capacity(40);
+        for _ in 0..40 {
+            neighbour.push(Mapping::new(limit / 50).unwrap().touch());
+            pause(100);
+        }
+    });
+}
+
+#[test]
+fn a_reserve_that_does_not_fit_is_refused() {
+    in_cgroup(|limit| {
+        assert!(numaheap::reserve(limit).is_err());
+        numaheap::reserve(limit / 2).unwrap();
+        check!(resident(), >= limit / 2);
+    });
+}

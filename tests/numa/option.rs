@@ -1,0 +1,51 @@
+//! `NUMAHEAP_PLACEMENT`.
+
+use crate::machine::*;
+use crate::support::*;
+
+#[test]
+fn interleave_spreads_over_all_nodes() {
+    let Some(nodes) = full_nodes(2) else { return };
+    Child::new().with("PLACEMENT", "Interleave").run(|| {
+        move_to(nodes[0]);
+        allocates_across(&kernel::nodes("has_memory"));
+    });
+}
+
+#[test]
+fn one_listed_node_serves_every_thread() {
+    let Some([here, there]) = two_nodes() else { return };
+    Child::new().with("PLACEMENT", there.to_string()).run(|| {
+        move_to(here);
+        allocates_on(there);
+    });
+}
+
+#[test]
+fn of_several_listed_nodes_a_thread_gets_the_nearest() {
+    let Some(nodes) = full_nodes(3) else { return };
+    let listed = [nodes[1], nodes[2]];
+    Child::new().with("PLACEMENT", format!("{}, {}", listed[0], listed[1])).run(|| {
+        for &node in &nodes {
+            let nearest =
+                [node].into_iter().chain(neighbours(node)).find(|it| listed.contains(it)).unwrap();
+            worker_on(node).run(move || allocates_on(nearest));
+        }
+    });
+}
+
+#[test]
+fn a_node_that_does_not_exist_gets_a_line_that_lists_those_that_do() {
+    let Some([_, node]) = two_nodes() else { return };
+    let online = std::fs::read_to_string("/sys/devices/system/node/online").unwrap();
+    let stays_local = || {
+        move_to(node);
+        allocates_on(node);
+    };
+    Child::new().with("PLACEMENT", "0,777").run_and_read(stays_local, |said| {
+        assert!(
+            said.contains("777") && said.ends_with(&online) && said.lines().count() == 1,
+            "{said}"
+        );
+    });
+}
