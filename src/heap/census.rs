@@ -57,19 +57,16 @@ fn figures_of(arena: &'static Arena, all_held: &mut usize) -> NodeStats {
         cross_node_frees: counters.cross_node_frees.load(Relaxed),
         ..NodeStats::default()
     };
+    let mut tally = counters.left_behind.each_ref().map(|count| count.load(Relaxed));
     for cache in
         caches().filter(|cache| cache.arena().is_some_and(|home| core::ptr::eq(home, arena)))
     {
-        let misses = cache.small_misses.get();
-        let calls = cache.small_calls();
-        #[cfg(feature = "profile")]
-        let calls = calls.saturating_add_signed(-(cache.sampling.skipped.get() as i64));
         figures.cached += cache.bytes();
-        figures.small_hits += calls.saturating_sub(misses);
-        figures.small_misses += misses;
-        figures.chunk_hits += cache.chunk_hits.get();
-        figures.chunk_misses += cache.chunk_misses.get();
+        tally.iter_mut().zip(cache.tally()).for_each(|(sum, count)| *sum += count);
     }
+    let [calls, misses, chunk_hits, chunk_misses] = tally.map(|count| count.max(0) as u64);
+    (figures.small_hits, figures.small_misses) = (calls.saturating_sub(misses), misses);
+    (figures.chunk_hits, figures.chunk_misses) = (chunk_hits, chunk_misses);
     #[cfg(feature = "checked")]
     {
         figures.cached += crate::checked::quarantined_in(arena);

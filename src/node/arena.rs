@@ -18,7 +18,7 @@ use crate::sys::memory;
 use crate::sys::sync::AtomicU32;
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
 
 /// What a run is wanted for.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -104,6 +104,8 @@ pub struct Counters {
     pub purges: AtomicU64,
     pub spills: AtomicU64,
     pub cross_node_frees: AtomicU64,
+    /// The tallies of the caches that have left, less what the present ones came with.
+    pub left_behind: [AtomicI64; 4],
 }
 
 impl Counters {

@@ -62,7 +62,8 @@ macro_rules! figures {
 figures! {
     /// The blocks that the program holds, rounded up to their classes. Cached blocks are not live.
     live: usize, Bytes;
-    /// What the heap keeps in RAM, with its metadata. An upper bound while blocks are unwritten.
+    /// What the heap keeps in RAM: an upper bound while blocks are unwritten. Only the total
+    /// includes the heap's metadata.
     resident: usize, Bytes;
     /// The most that has been resident.
     peak: usize, Bytes;

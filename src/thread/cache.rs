@@ -102,9 +102,24 @@ impl Cache {
         small + self.slots.pages() * PAGE
     }
 
-    /// How many small blocks its threads have asked for.
-    pub fn small_calls(&self) -> u64 {
-        self.laps.get() * LAP + self.bins.iter().map(Bin::pops).sum::<u64>()
+    /// Its threads' calls for small blocks, the misses among them, and their chunks' hits and misses.
+    pub fn tally(&self) -> [i64; 4] {
+        let calls = self.laps.get() * LAP + self.bins.iter().map(Bin::pops).sum::<u64>();
+        #[cfg(feature = "profile")]
+        let calls = calls.wrapping_sub(self.sampling.skipped.get());
+        [calls, self.small_misses.get(), self.chunk_hits.get(), self.chunk_misses.get()]
+            .map(|count| count as i64)
+    }
+
+    /// Draws on `arena` from now on. What it has counted so far stays with the one before.
+    pub(super) fn move_to(&self, arena: &'static Arena) {
+        if let Some(before) = self.arena().filter(|before| !core::ptr::eq(*before, arena)) {
+            for (index, count) in self.tally().into_iter().enumerate() {
+                before.counters.left_behind[index].fetch_add(count, Relaxed);
+                arena.counters.left_behind[index].fetch_sub(count, Relaxed);
+            }
+        }
+        self.arena.set(arena);
     }
 
     /// Frees the blocks of every closed bin.

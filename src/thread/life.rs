@@ -96,7 +96,7 @@ impl Cache {
         let arena = Arena::current()?;
         let shard = arena.join_shard()?;
         let _guard = self.lock.lock();
-        self.arena.set(arena);
+        self.move_to(arena);
         self.shard.set(shard);
         self.owner.store(shard.number, Relaxed);
         self.roams.store(settings().plan.follows_threads(), Relaxed);
