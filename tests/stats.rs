@@ -1,0 +1,261 @@
+//! The statistics, against what a program has done and what the kernel says. Each test runs in a
+//! process of its own.
+
+#![cfg(all(target_os = "linux", target_pointer_width = "64"))]
+
+use numaheap::{Fallback, NodeStats, stats};
+use std::hint::black_box;
+use std::process::{Command, Output};
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+#[global_allocator]
+static HEAP: numaheap::NumaHeap = numaheap::NumaHeap::new();
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+const NO_HELPER: &[(&str, &str)] = &[("NUMAHEAP_HELPER", "off")];
+
+fn test_name() -> String {
+    thread::current().name().unwrap().to_owned()
+}
+
+/// Runs `test` if this is the child. Otherwise starts the child, and returns its output.
+fn alone(variables: &[(&str, &str)], test: fn()) -> Option<Output> {
+    if env::var_os("STATS_CHILD").is_some() {
+        test();
+        return None;
+    }
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.args([&test_name(), "--exact"]).env_clear().env("STATS_CHILD", "");
+    Some(passes(child.envs(variables.iter().copied())))
+}
+
+fn passes(command: &mut Command) -> Output {
+    let output = command.output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    output
+}
+
+/// Checked mode changes which blocks are cached and how large they are.
+fn alone_unchecked(variables: &[(&str, &str)], test: fn()) {
+    if cfg!(feature = "checked") {
+        use std::io::Write;
+        return writeln!(std::io::stderr(), "{} skipped: `checked` is on", test_name()).unwrap();
+    }
+    alone(variables, test);
+}
+
+/// Keeps this thread on the `nth` CPU, or where it is.
+fn pin(nth: Option<usize>) {
+    // SAFETY: a set of CPUs is plain bits, and the kernel only reads it.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::CPU_SET(nth.unwrap_or(libc::sched_getcpu() as usize), &mut set);
+        assert_eq!(libc::sched_setaffinity(0, size_of_val(&set), &set), 0);
+    }
+}
+
+fn kernels_resident() -> usize {
+    let rollup = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+    let line = rollup.lines().find_map(|line| line.strip_prefix("Anonymous:")).unwrap();
+    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB
+}
+
+fn filled(count: usize, size: usize) -> Vec<Vec<u8>> {
+    black_box((0..count).map(|_| vec![1_u8; size]).collect())
+}
+
+fn churn(count: usize, size: usize) {
+    (0..count).for_each(|_| drop(black_box(Vec::<u8>::with_capacity(size))));
+}
+
+#[track_caller]
+fn assert_near(found: usize, expected: usize, slack: usize) {
+    assert!(found.abs_diff(expected) <= slack, "{found} is not {expected}:\n{}", stats());
+}
+
+#[test]
+fn live_follows_the_program_and_resident_the_kernel() {
+    alone_unchecked(NO_HELPER, || {
+        let (before, kernel) = (stats(), kernels_resident());
+        let blocks = (filled(8192, KIB), filled(128, 64 * KIB), filled(6, 8 * MIB));
+        let full = stats();
+        assert_near(full.live - before.live, 64 * MIB + (8192 + 128 + 6) * 24, 64 * KIB);
+        assert_near(full.resident - before.resident, kernels_resident() - kernel, 5 * MIB);
+        drop(blocks);
+        assert_near(stats().live, before.live, 4 * KIB);
+        assert!(stats().cached + stats().idle >= 64 * MIB, "{}", stats());
+
+        numaheap::trim();
+        let empty = stats();
+        assert_near(empty.resident, before.resident, MIB);
+        assert_near(kernels_resident(), kernel, 3 * MIB);
+        assert_near(empty.purged as usize, full.resident - empty.resident, MIB);
+        assert_near(empty.peak, full.resident, MIB);
+        assert!(empty.purges > 0 && empty.cached + empty.idle < MIB, "{empty}");
+    });
+}
+
+#[test]
+fn hits_and_misses_add_up_to_the_calls() {
+    alone_unchecked(NO_HELPER, || {
+        pin(None);
+        let before = stats();
+        // The last are of a size that a heap profile samples, by cutting laps short.
+        [24, 4000, 100 * KIB].into_iter().for_each(|size| churn(10_000, size));
+        churn(100, 8 * MIB);
+        let after = stats();
+        let (hits, misses) =
+            (after.small_hits - before.small_hits, after.small_misses - before.small_misses);
+        // The harness's own thread may still be allocating.
+        assert!((hits + misses).abs_diff(30_000) < 50 && misses < 50, "{before}\n{after}");
+        assert_eq!((after.chunk_hits, after.chunk_misses), (99, 1));
+        assert!((8 * MIB..9 * MIB).contains(&after.cached), "{after}");
+    });
+}
+
+#[test]
+fn a_reserve_is_stock_that_a_worker_prefaulted() {
+    alone_unchecked(NO_HELPER, || {
+        pin(None);
+        numaheap::reserve(64 * MIB).unwrap();
+        let reserved = stats();
+        assert_near(reserved.stock, 64 * MIB, 4 * MIB);
+        assert_near(reserved.prefaulted_by_workers as usize, 64 * MIB, 4 * MIB);
+        let _chunks = filled(4, 8 * MIB);
+        assert_near(stats().stock, reserved.stock - 32 * MIB, MIB);
+        assert_eq!(stats().prefaulted_by_workers, reserved.prefaulted_by_workers);
+        assert_eq!(stats().prefaulted_by_helper, 0);
+    });
+}
+
+#[test]
+fn what_the_helper_prefaults_is_its_own() {
+    alone(&[("NUMAHEAP_HELPER", "on")], || {
+        let (start, mut chunks) = (Instant::now(), Vec::new());
+        while stats().prefaulted_by_helper == 0 {
+            assert!(start.elapsed() < Duration::from_secs(60), "{}", stats());
+            if chunks.len() == 32 {
+                chunks.clear();
+                numaheap::trim();
+            }
+            chunks.push(filled(1, 8 * MIB));
+            thread::sleep(Duration::from_millis(5));
+        }
+    });
+}
+
+#[test]
+fn blocks_in_sleeping_threads_caches_are_not_live() {
+    alone_unchecked(NO_HELPER, || {
+        let barrier = Barrier::new(101);
+        let meet = || _ = barrier.wait();
+        let (before, after) = thread::scope(|scope| {
+            for _ in 0..100 {
+                scope.spawn(|| [meet(), meet(), drop(filled(4, 16 * KIB)), meet(), meet()]);
+            }
+            meet();
+            let before = stats();
+            meet();
+            meet();
+            let after = stats();
+            meet();
+            (before, after)
+        });
+        assert_near(after.live, before.live, 16 * KIB);
+        assert!(after.cached > before.cached + MIB, "{after}");
+    });
+}
+
+#[test]
+fn the_table_is_printed_at_exit_on_request() {
+    let leak = || std::mem::forget(filled(1, 100 * MIB));
+    let Some(asked) = alone(&[("NUMAHEAP_STATS", "1")], leak) else { return };
+    let table = String::from_utf8(asked.stderr).unwrap();
+    let rows: Vec<Vec<_>> = table.lines().map(|row| row.split_whitespace().collect()).collect();
+    assert_eq!(rows[0][..2], ["numaheap", "total"], "{table}");
+    assert!(
+        rows[1][0] == "live" && rows[1][1].starts_with("100.") && rows[1][2] == "MiB",
+        "{table}"
+    );
+    let (fallbacks, figures) = table.trim_end().rsplit_once('\n').map(|(a, b)| (b, a)).unwrap();
+    assert!(fallbacks.starts_with("fallbacks"), "{table}");
+    assert!(figures.lines().all(|row| row.len() == figures.find('\n').unwrap()), "{table}");
+    assert_eq!(alone(&[], leak).unwrap().stderr, b"");
+}
+
+#[test]
+fn a_fallback_is_named() {
+    if env::var_os("STATS_CHILD").is_some() {
+        let _chunk = filled(1, 8 * MIB);
+        assert!(stats().fallbacks().contains(&Fallback::SmallPages));
+        return assert!(stats().to_string().contains("no transparent huge pages"));
+    }
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.args([&test_name(), "--exact"]).env_clear().env("STATS_CHILD", "");
+    // SAFETY: between `fork` and `exec` the child makes one system call, which takes no pointer.
+    passes(unsafe {
+        std::os::unix::process::CommandExt::pre_exec(&mut child, || {
+            libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0);
+            Ok(())
+        })
+    });
+}
+
+#[cfg(feature = "serde")]
+#[test]
+fn every_figure_is_serialised_with_its_nodes() {
+    let stats = stats();
+    let json = serde_json::to_value(&stats).unwrap();
+    assert_eq!(json["live"], stats.live);
+    assert_eq!(json["nodes"].as_array().unwrap().len(), stats.nodes().len());
+    assert_eq!(json["nodes"][0]["node"], stats.nodes()[0].node);
+    assert_eq!(json["nodes"][0]["small_hits"], stats.nodes()[0].small_hits);
+    assert_eq!(json["fallbacks"].as_array().unwrap().len(), stats.fallbacks().len());
+    assert_eq!(serde_json::to_value(Fallback::SmallPages).unwrap(), "small_pages");
+}
+
+#[test]
+#[ignore = "boots QEMU"]
+fn each_node_has_its_own_figures() {
+    if env::var_os("STATS_CHILD").is_none() {
+        let program = env::current_exe().unwrap();
+        let name = program.file_name().unwrap().display();
+        let script =
+            format!("STATS_CHILD= NUMAHEAP_HELPER=off {name} {} --exact --ignored", test_name());
+        let mut guest = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/guest/run"));
+        passes(guest.arg("--with").arg(&program).arg(script));
+        return;
+    }
+    let work_on = |cpu, chunks, calls| {
+        pin(Some(cpu));
+        let kept = filled(chunks, 8 * MIB);
+        churn(calls, 64);
+        assert!(kept.iter().all(|chunk| numaheap::node_of(&chunk[0]) == Some(cpu as u32)));
+        kept
+    };
+    // One thread, whose counts must stay behind when it moves.
+    let (first, _second) = (work_on(0, 5, 50_000), work_on(1, 2, 20_000));
+    let both = stats();
+    let figures = |node: &NodeStats| (node.node, node.live / MIB, node.resident / (8 * MIB));
+    assert_eq!(
+        Vec::from_iter(both.nodes().iter().map(figures)),
+        [(0, 40, 5), (1, 16, 2)],
+        "{both}"
+    );
+    assert!(both.to_string().lines().next().unwrap().ends_with("node 0        node 1"));
+    let counts = |node: &NodeStats| (node.small_hits / 10_000, node.chunk_misses);
+    let counts = Vec::from_iter(both.nodes().iter().map(counts));
+    assert!(matches!(counts[..], [(4 | 5, 5), (1 | 2, 2)]), "{both}");
+
+    drop(first);
+    numaheap::trim();
+    let [zero, one] = *stats().nodes() else { panic!("{}", stats()) };
+    assert_eq!((zero.live / MIB, zero.peak / (8 * MIB), one.live / MIB), (0, 5, 16), "{}", stats());
+    assert!(zero.purged >= 40 << 20 && one.purged < 8 << 20, "{}", stats());
+    assert!(one.cross_node_frees >= both.nodes()[1].cross_node_frees + 5, "{}", stats());
+}
