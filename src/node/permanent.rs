@@ -6,10 +6,9 @@ use crate::node::budget;
 use crate::policy::units::KIB;
 use crate::sys::lock::{Hold, Lock};
 use crate::sys::memory::{self, Extent};
-use crate::sys::sync::AtomicU32;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::sys::sync::{AtomicPtr, AtomicU32, AtomicUsize};
 use core::ptr;
-use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
 /// The largest page size that kernels use.
 const SLAB: usize = 64 * KIB;

@@ -14,7 +14,7 @@ use crate::node::{Arena, permanent};
 use crate::policy::class::Class;
 use crate::sys::bell::Call;
 use crate::sys::lock::{Guard, Hold, Lock};
-use core::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
+use crate::sys::sync::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 
 /// The largest batch that a bin moves.
 const BATCH_MAX: usize = 256;

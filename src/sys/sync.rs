@@ -7,7 +7,7 @@ use super::call::call;
 use core::sync::atomic::{AtomicBool, compiler_fence};
 use core::time::Duration;
 
-pub use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize, Ordering, fence};
+pub use core::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicUsize, Ordering, fence};
 
 /// How often a thread retries a lock before it sleeps. Locks are held for under a microsecond,
 /// and sleeping costs several.

@@ -8,11 +8,10 @@ use crate::node::{Arena, budget};
 use crate::policy::class::Class;
 use crate::policy::units::{CHUNK_MAX, FRAME, KIB};
 use crate::sys::lock::{Hold, Lock};
-use crate::sys::sync::{self, AtomicU32};
+use crate::sys::sync::{self, AtomicU32, AtomicUsize, Ordering::Relaxed};
 use crate::thread::bin::Bin;
 use crate::thread::cache::Cache;
 use crate::thread::life::caches;
-use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Held throughout a sweep of bins. A second sweeper could close a bin after the first one's fence.
 static SWEEPING: Lock<()> = Lock::with_state(AtomicU32::new(0));

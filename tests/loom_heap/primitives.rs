@@ -1,0 +1,89 @@
+//! The lock, the bell, and lists that are read without a lock.
+
+use crate::bell::{Bell, Call};
+use crate::lock::{Hold, Lock};
+use crate::permanent::{self, Link};
+use crate::sync::{self, AtomicUsize, Ordering::Relaxed};
+use crate::world::{BLOCKS, model, write_to, zeroed};
+use loom::thread::spawn;
+
+fn count_under(lock: &Lock<usize>) {
+    let mut count = lock.lock();
+    write_to(BLOCKS[0]);
+    *count += 1;
+}
+
+#[test]
+fn the_lock_admits_one_thread_at_a_time_and_wakes_every_waiter() {
+    model(2, || {
+        let lock = zeroed::<Lock<usize>>();
+        let others = [(); 2].map(|()| spawn(|| count_under(lock)));
+        count_under(lock);
+        others.into_iter().for_each(|other| other.join().unwrap());
+        assert_eq!(*lock.lock(), 3);
+    });
+}
+
+#[test]
+fn only_the_forking_thread_passes_through_the_lock_that_it_holds() {
+    model(3, || {
+        let lock = zeroed::<Lock<usize>>();
+        let other = spawn(|| count_under(lock));
+        lock.hold();
+        sync::set_forking(true);
+        count_under(lock);
+        count_under(lock);
+        sync::set_forking(false);
+        // SAFETY: this thread holds it, and has no guard.
+        unsafe { lock.open() };
+        other.join().unwrap();
+        assert_eq!(*lock.lock(), 3);
+    });
+}
+
+#[test]
+fn the_bell_wakes_its_sleeper_for_each_piece_of_work() {
+    model(2, || {
+        let (bell, work) = (zeroed::<Bell>(), zeroed::<[AtomicUsize; 2]>());
+        let workers = [(0, Call::Stock), (1, Call::Errand)].map(|(index, call)| {
+            spawn(move || {
+                work[index].store(1, Relaxed);
+                bell.ring(call);
+            })
+        });
+        let pieces = || work.iter().map(|piece| piece.load(Relaxed)).sum::<usize>();
+        let mut done = 0;
+        while done < work.len() {
+            bell.sleep([Call::Stock, Call::Errand], None, || pieces() > done);
+            done = pieces();
+        }
+        workers.into_iter().for_each(|worker| worker.join().unwrap());
+    });
+}
+
+#[test]
+fn a_reader_of_a_list_sees_whole_members_and_misses_no_older_one() {
+    struct Member {
+        value: AtomicUsize,
+        next: Link<Member>,
+    }
+
+    model(3, || {
+        let (list, writing) = (zeroed::<Link<Member>>(), zeroed::<Lock<usize>>());
+        let add = move || {
+            let mut count = writing.lock();
+            // SAFETY: a member is made of atomics.
+            let member = unsafe { permanent::zeroed::<Member>() }.unwrap();
+            *count += 1;
+            member.value.store(*count, Relaxed);
+            list.prepend(member, |member| &member.next);
+        };
+        let writers = [spawn(add), spawn(add)];
+        let read = || -> Vec<_> {
+            list.chain(|member| &member.next).map(|member| member.value.load(Relaxed)).collect()
+        };
+        assert!([2, 1].ends_with(&read()));
+        writers.into_iter().for_each(|writer| writer.join().unwrap());
+        assert_eq!(read(), [2, 1]);
+    });
+}
