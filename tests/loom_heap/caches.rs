@@ -23,7 +23,7 @@ impl Owner {
         let cache = world().cache;
         let owner = Self { cache, bin: &cache.bins[0] };
         cache.arena.set(world().arena);
-        local::with(|local| local.cache.set(cache));
+        local::CACHE.with(|current| current.set(cache));
         owner.restack();
         blocks.iter().for_each(|&block| owner.free(block));
         owner

@@ -28,7 +28,7 @@ mod surroundings;
 mod sync;
 mod world;
 
-use surroundings::{node, policy, sys, thread};
+use surroundings::{node, policy, sampling, sys, thread};
 
 mod caches;
 mod primitives;

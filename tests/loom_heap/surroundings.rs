@@ -71,20 +71,22 @@ pub mod thread {
         use crate::cache::Cache;
         use std::cell::Cell;
 
-        pub struct Local {
-            pub cache: Cell<&'static Cache>,
-        }
-
         // SAFETY: all zeroes is a cache that nobody uses.
         pub static NO_CACHE: Cache = unsafe { std::mem::zeroed() };
 
         loom::thread_local! {
-            static LOCAL: Local = Local { cache: Cell::new(&NO_CACHE) };
+            pub static CACHE: Cell<&'static Cache> = Cell::new(&NO_CACHE);
         }
 
-        pub fn with<R>(work: impl FnOnce(&Local) -> R) -> R {
-            LOCAL.with(work)
+        pub fn cache() -> &'static Cache {
+            CACHE.with(Cell::get)
         }
+    }
+}
+
+pub mod sampling {
+    pub struct Sampling {
+        pub skipped: crate::cache::Count,
     }
 }
 
@@ -97,11 +99,21 @@ pub mod node {
     pub struct Arena {
         pub mapping: Lock<()>,
         pub desk: desk::Desk,
+        pub counters: Counters,
+    }
+
+    pub struct Counters {
+        pub left_behind: [std::sync::atomic::AtomicI64; 4],
+        pub idle: usize,
     }
 
     impl Arena {
         pub fn all() -> impl Iterator<Item = &'static Self> {
             [world().arena].into_iter()
+        }
+
+        pub fn total(&self, pick: fn(&Counters) -> &usize) -> usize {
+            *pick(&self.counters)
         }
 
         pub fn shards_of_threads(&self) -> impl Iterator<Item = &'static shard::Shard> {
