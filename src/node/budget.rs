@@ -3,6 +3,7 @@
 use crate::node::fallback;
 use crate::node::settings::settings;
 use crate::policy::margins::{READING_LIFE, Slack, allowance};
+use crate::policy::units::CHUNK_MAX;
 use crate::report::Fallback;
 use crate::sys::headroom::{self, Headroom};
 use crate::sys::{clock, memory};
@@ -120,7 +121,8 @@ pub fn read_slack() -> Slack {
     addresses.into_iter().chain(settings().plan.confinement()).for_each(&mut narrow);
     headroom::each(narrow);
     TO_KEEP.store(slack.to_keep, Relaxed);
-    fallback::note(Fallback::NearLimit, slack.to_prefault < 0);
+    // Prefaulting stops a request short of the margin, so the slack may never turn negative.
+    fallback::note(Fallback::NearLimit, slack.to_prefault < CHUNK_MAX as isize);
     slack
 }
 
