@@ -10,7 +10,8 @@ fn in_cgroup(test: fn(usize)) {
     let Ok(limit) = std::env::var("HEAP_TESTS_CGROUP_LIMIT") else {
         return skip("it must be started in a cgroup with a memory limit");
     };
-    Child::new().with("DECAY", "never").run(|| {
+    // Too long to play a part.
+    Child::new().with("DECAY", "10min").run(|| {
         let limit = limit.parse().unwrap();
         test(limit);
         check!(peak(), < limit / 100 * 97);

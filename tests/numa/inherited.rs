@@ -12,10 +12,6 @@ fn policy() -> String {
     first.split(' ').nth(1).unwrap_or_default().to_owned()
 }
 
-fn allowed_nodes() -> Vec<u32> {
-    kernel::list(&kernel::field("/proc/self/status", "Mems_allowed_list"))
-}
-
 /// Runs `judge` on a CPU of node 0, whatever `NUMAHEAP_PLACEMENT` asks for.
 fn despite_the_option(started_so: bool, command: &str, judge: fn()) {
     if !started_so || kernel::nodes("has_cpu") != [0, 1] {

@@ -64,7 +64,7 @@ fn a_thread_that_moves_soon_allocates_on_its_new_node() {
             for node in [first, second, first, second] {
                 move_to(node);
                 // What was cached before the move may be used up first.
-                let _soon = blocks((size * 256).min(256 * KIB), size);
+                let _soon = blocks((size * 256).min(MIB), size);
                 Census::of(&sample(size)).assert_on(node, format_args!("blocks of {size}"));
             }
         }

@@ -16,6 +16,11 @@ pub fn cpus(node: u32) -> Vec<u32> {
     kernel::list(&read(node, "cpulist"))
 }
 
+/// The nodes that this process may take memory from.
+pub fn allowed_nodes() -> Vec<u32> {
+    kernel::list(&kernel::field("/proc/self/status", "Mems_allowed_list"))
+}
+
 /// A figure of the node's `meminfo`, in bytes.
 pub fn memory(node: u32, name: &str) -> usize {
     kernel::bytes(
@@ -45,7 +50,7 @@ pub fn neighbours(node: u32) -> Vec<u32> {
 pub fn full_nodes(count: usize) -> Option<Vec<u32>> {
     let mut nodes = kernel::nodes("has_memory");
     nodes.retain(|node| kernel::nodes("has_cpu").contains(node));
-    let allowed = kernel::list(&kernel::field("/proc/self/status", "Mems_allowed_list"));
+    let allowed = allowed_nodes();
     if nodes.len() < count || !nodes.iter().all(|node| allowed.contains(node)) {
         skip(&format!("it needs {count} nodes with memory and CPUs"));
         return None;

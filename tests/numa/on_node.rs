@@ -12,7 +12,7 @@ use numaheap::OnNode;
 fn for_each_node(test: fn(u32, OnNode)) {
     in_child(|| {
         kernel::move_to_cpu(kernel::allowed_cpus()[0]);
-        for node in kernel::list(&kernel::field("/proc/self/status", "Mems_allowed_list")) {
+        for node in allowed_nodes() {
             test(node, OnNode::new(node).unwrap());
         }
     });
@@ -22,8 +22,8 @@ fn for_each_node(test: fn(u32, OnNode)) {
 fn a_vector_stays_on_its_node_as_it_grows_and_shrinks() {
     for_each_node(|node, allocator| {
         let mut vector = Vec::new_in(allocator);
-        vector.push(7_u8);
-        while vector.len() < 64 * MIB {
+        vector.push([7_u8; 256]);
+        while size_of_val(&vector[..]) < 64 * MIB {
             vector.extend_from_within(..);
             Census::of_slice(&vector).assert_on(node, vector.len());
         }
@@ -31,7 +31,7 @@ fn a_vector_stays_on_its_node_as_it_grows_and_shrinks() {
             vector.truncate(vector.len() / 4);
             vector.shrink_to_fit();
             Census::of_slice(&vector).assert_on(node, vector.len());
-            assert_eq!(vector.last(), Some(&7));
+            assert_eq!(vector.last(), Some(&[7; 256]));
         }
     });
 }
@@ -73,7 +73,7 @@ fn a_hash_map_stays_on_its_node_and_can_die_on_another_thread() {
 #[test]
 fn empty_aligned_zeroed_and_impossible_requests_follow_the_contract() {
     for_each_node(|_, allocator| {
-        let sizes = [0, 1, 100, 5 * KIB, 300 * KIB, 3 * MIB];
+        let sizes = [0, 1, 100, 5 * KIB, 260 * KIB, 300 * KIB];
         let layouts = || {
             sizes.into_iter().flat_map(|size| {
                 [1, 64, 4 * KIB, 4 * MIB].map(|align| Layout::from_size_align(size, align).unwrap())
@@ -107,10 +107,10 @@ fn empty_aligned_zeroed_and_impossible_requests_follow_the_contract() {
 
 #[test]
 fn a_node_that_does_not_exist_is_an_error_that_lists_those_that_do() {
-    let online = std::fs::read_to_string("/sys/devices/system/node/online").unwrap_or("0".into());
+    let nodes: std::vec::Vec<_> = allowed_nodes().iter().map(u32::to_string).collect();
     for node in [777, 1 << 16, u32::MAX] {
         let message = OnNode::new(node).unwrap_err().to_string();
         assert!(message.contains(&node.to_string()), "{message}");
-        assert!(message.replace(&node.to_string(), "").contains(online.trim()), "{message}");
+        assert!(message.ends_with(&nodes.join(", ")), "{message}");
     }
 }
