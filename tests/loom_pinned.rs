@@ -11,8 +11,16 @@ mod error;
 mod inbox;
 #[path = "../src/pinned/lane.rs"]
 mod lane;
+#[path = "../src/pinned/routes.rs"]
+mod routes;
 #[path = "../src/pinned/shelf.rs"]
 mod shelf;
+#[path = "../src/pinned/table.rs"]
+mod table;
+
+mod block {
+    pub type Block = Box<super::Block>;
+}
 
 mod sync {
     pub use loom::sync::atomic::{AtomicBool, AtomicUsize};
@@ -50,6 +58,76 @@ mod sync {
     pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
         mutex.lock().unwrap()
     }
+
+    /// crossbeam-epoch's atomic pointer. When a list may be freed is that crate's to get right, so
+    /// here all last as long as their table.
+    pub mod epoch {
+        use loom::cell::UnsafeCell;
+        use std::sync::atomic::Ordering::{self, Relaxed};
+
+        pub struct Guard;
+
+        pub fn pin() -> Guard {
+            Guard
+        }
+
+        impl Guard {
+            pub unsafe fn defer_destroy<T>(&self, _: Shared<T>) {}
+            pub fn flush(&self) {}
+        }
+
+        /// Loom objects to a reader that is not ordered after the making of the cell.
+        pub struct Owned<T>(Box<UnsafeCell<T>>);
+
+        impl<T> Owned<T> {
+            pub fn new(value: T) -> Self {
+                Self(Box::new(UnsafeCell::new(value)))
+            }
+        }
+
+        pub struct Shared<'a, T>(&'a UnsafeCell<T>);
+
+        impl<'a, T> Shared<'a, T> {
+            pub unsafe fn deref(&self) -> &'a T {
+                // SAFETY: a published value is only read.
+                self.0.with(|value| unsafe { &*value })
+            }
+        }
+
+        #[derive(Default)]
+        pub struct Atomic<T> {
+            current: loom::sync::atomic::AtomicPtr<UnsafeCell<T>>,
+            all: std::sync::Mutex<Vec<Owned<T>>>,
+        }
+
+        impl<T> Atomic<T> {
+            pub fn new(value: T) -> Self {
+                let atomic = Self { current: Default::default(), all: Default::default() };
+                atomic.current.swap(atomic.keep(Owned::new(value)), Relaxed);
+                atomic
+            }
+
+            fn keep(&self, value: Owned<T>) -> *mut UnsafeCell<T> {
+                let address = (&raw const *value.0).cast_mut();
+                self.all.lock().unwrap().push(value);
+                address
+            }
+
+            pub fn load(&self, order: Ordering, _: &Guard) -> Shared<'_, T> {
+                // SAFETY: `all` keeps every value.
+                Shared(unsafe { &*self.current.load(order) })
+            }
+
+            pub fn swap(&self, value: Owned<T>, order: Ordering, _: &Guard) -> Shared<'_, T> {
+                // SAFETY: as above.
+                Shared(unsafe { &*self.current.swap(self.keep(value), order) })
+            }
+
+            pub unsafe fn into_owned(self) -> Self {
+                self
+            }
+        }
+    }
 }
 
 use backend::{Event, Stream, StreamId};
@@ -57,6 +135,7 @@ use error::{Error, ErrorKind};
 use lane::{Item, Lane};
 use loom::cell::UnsafeCell;
 use loom::thread;
+use routes::Routes;
 use shelf::{Pushed, Shelf};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -256,6 +335,42 @@ fn two_threads_release_on_one_stream_while_a_third_reclaims() {
         assert_eq!(lane.pending(), 2);
         device.finish(2);
         assert_eq!(sorted([device.reclaim(&lane)]), [1, 2]);
+    });
+}
+
+#[test]
+fn a_route_leaves_the_table_only_without_a_user_or_a_block() {
+    model(|| {
+        let (routes, device) = (Arc::new(Routes::new()), Device::new(usize::MAX));
+        let stream: Arc<dyn Stream> = Arc::new(device.clone());
+        // The route is about to be swept when its stream is joined again.
+        routes.join(&stream).leave();
+        let shared = routes.clone();
+        let sweeper = thread::spawn(move || shared.sweep(|blocks| assert!(blocks.is_empty())));
+        let route = routes.join(&stream);
+        route.lane.push(device.queue_work());
+        route.leave();
+        sweeper.join().unwrap();
+
+        device.finish(1);
+        let mut reused = Vec::new();
+        routes.reclaim(|blocks| reused.extend(values(blocks)));
+        assert_eq!((reused, routes.len()), (vec![1], 0));
+        assert_eq!(Arc::strong_count(&stream), 1, "a route that has left keeps its stream");
+    });
+}
+
+#[test]
+fn a_table_loses_no_edit_and_shows_a_reader_only_whole_lists() {
+    model(|| {
+        let table = Arc::new(table::Table::new());
+        let writers = [(); 2].map(|()| {
+            let table = table.clone();
+            thread::spawn(move || table.edit(|rows| rows.push(rows.len())))
+        });
+        assert!(table.read(|rows| [0, 1].starts_with(rows)));
+        writers.into_iter().for_each(|writer| writer.join().unwrap());
+        assert_eq!(table.read(<[_]>::to_vec), [0, 1]);
     });
 }
 

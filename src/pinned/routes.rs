@@ -6,11 +6,10 @@
 
 use super::block::Block;
 use super::lane::{Awaiting, Lane};
-use super::sync::{Mutex, lock};
+use super::sync::{AtomicUsize, Mutex, lock};
 use super::table::Table;
 use super::{Stream, StreamId};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// What a pool keeps for one stream, on cache lines of its own.

@@ -1,6 +1,7 @@
 //! What the protocols synchronise with. The loom models supply their own under this name.
 
 pub use super::host::heavy_fence;
+pub use crossbeam_epoch as epoch;
 pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 pub use std::sync::{Mutex, MutexGuard};
 
