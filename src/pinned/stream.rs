@@ -13,12 +13,13 @@ use std::{fmt, mem};
 /// into a graph. A buffer that was moved into a call that fails goes back to its pool, once that
 /// is safe. Dropping this does not wait for the stream.
 pub struct PinnedStream {
+    /// The same stream as cudarc knows it, for the sake of cudarc's slices. It comes first so that
+    /// the stream ends with `device`, which leaves the thread's context as it was.
+    #[cfg(feature = "cuda")]
+    pub(super) cudarc: Option<Arc<cudarc::driver::CudaStream>>,
     pub(super) device: Arc<dyn Stream>,
     pub(super) seat: Arc<Seat>,
     pub(super) id: StreamId,
-    /// The same stream as cudarc knows it, for the sake of cudarc's slices.
-    #[cfg(feature = "cuda")]
-    pub(super) cudarc: Option<Arc<cudarc::driver::CudaStream>>,
     is_owned: bool,
     threads: OnceLock<usize>,
     // Last, so that the pool's end finds this stream gone.
@@ -79,6 +80,8 @@ impl PinnedStream {
     /// later event on this stream has completed.
     pub fn release(&self, buffer: PinnedBuf) -> Result<(), Error> {
         self.seat.pool.check_process()?;
+        // While it is still a buffer, whose drop leaves an inherited pool alone.
+        buffer.block().map_or(Ok(()), |block| block.pool.check_process())?;
         // From here on, an early return leaks the block rather than let it be reused too soon.
         let Some(block) = buffer.into_block() else {
             return self.device.check();

@@ -54,6 +54,7 @@ pub unsafe fn refill(extent: Extent) -> Result<(), Errno> {
 }
 
 /// Has the C library call `handler` at exit, before those that were registered earlier.
+#[cfg(feature = "cuda")]
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the function is safe to call, and the C library runs it early if we are unloaded.
     unsafe { libc::atexit(handler) };

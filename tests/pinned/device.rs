@@ -142,6 +142,11 @@ impl Driver {
         self.state().fault = Some(Box::new(fault));
     }
 
+    /// How many values refer to the driver. A pool's back end is one.
+    pub fn holders(&self) -> usize {
+        Arc::strong_count(&self.0)
+    }
+
     pub fn heal(&self) {
         self.state().fault = None;
     }

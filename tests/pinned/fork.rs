@@ -63,6 +63,22 @@ fn a_child_never_calls_the_driver() {
 }
 
 #[test]
+fn a_childs_own_stream_refuses_the_last_buffer_of_an_inherited_pool() {
+    let (inherited, own) = (Driver::new(), Driver::new());
+    // The pool is gone, so only the buffer keeps its back end.
+    let mut buffer = Some(inherited.pool(8 * MIB).alloc(4 * MIB).unwrap());
+    in_child(|| {
+        let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+        let (pool, control) = (own.pool(MIB), own.stream(0));
+        let stream = control.join(&pool);
+        let before = (threads(), inherited.entries(), inherited.holders());
+        assert_fails(stream.release(buffer.take().unwrap()), ErrorKind::Forked, &[]);
+        eventually(|| threads() == before.0);
+        assert_eq!((threads(), inherited.entries(), inherited.holders()), before);
+    });
+}
+
+#[test]
 fn forking_is_safe_while_other_threads_pin_and_unpin() {
     let Some(_turn) = may_lock(8 * MIB) else {
         return;

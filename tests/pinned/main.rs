@@ -10,3 +10,7 @@ mod mlock;
 mod placement;
 mod streams;
 mod support;
+
+// `pinned_cuda` and the unit tests have the system's allocator.
+#[global_allocator]
+static HEAP: numaheap::NumaHeap = numaheap::NumaHeap::new();

@@ -156,6 +156,12 @@ fn a_threads_context_and_capture_mode_are_left_alone() {
         // SAFETY: `stream` is alive.
         let joined = unsafe { pool.raw_cuda_stream(other.context(), stream.cu_stream()) };
         assert_fails(joined, ErrorKind::InvalidInput, &["another context"]);
+
+        // The joined stream is the last to hold this one, and so destroys it.
+        let last = pool.cuda_stream(&gpu.context().new_stream().unwrap()).unwrap();
+        other.context().bind_to_thread().unwrap();
+        drop(last);
+        assert_eq!(result::ctx::get_current().unwrap(), Some(other.context().cu_ctx()));
     });
 }
 
