@@ -8,7 +8,7 @@ mod config;
 #[cfg(target_os = "linux")]
 mod environ;
 #[cfg(target_os = "linux")]
-mod parse;
+pub mod parse;
 #[cfg(target_os = "linux")]
 mod resolve;
 #[cfg(target_os = "linux")]

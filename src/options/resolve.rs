@@ -54,8 +54,13 @@ impl Options {
     /// Reads the environment, and writes a line to standard error for each setting that it ignores.
     #[cold]
     pub fn resolve(config: &Config) -> Self {
+        Self::resolve_telling(config, &mut stderr::line)
+    }
+
+    /// The same, with those lines going to `complain`.
+    pub fn resolve_telling(config: &Config, complain: &mut dyn FnMut(fmt::Arguments)) -> Self {
         environ::with_entries(|entries| {
-            Self::resolve_from(config, entries, Topology::SYSTEM, &mut stderr::line)
+            Self::resolve_from(config, entries, Topology::SYSTEM, complain)
         })
     }
 

@@ -56,11 +56,30 @@ fn a_heap_that_refuses_is_a_finding_and_no_crash() {
 }
 
 #[test]
+fn a_variable_that_the_heap_ignores_is_a_problem() {
+    for (name, value) in [("NUMAHEAP_LIMIT", "lots"), ("NUMAHEAP_HUGEPAGES", "off")] {
+        let report = report(numaheap(&["doctor"]).env(name, value).env("NUMAHEAP_DECAY", "1s"));
+        assert_eq!(fixes(&report, "variables"), [format!("unset {name}")]);
+    }
+    let report = report(numaheap(&["doctor"]).env("numaheap_$(x)'", "1"));
+    assert_eq!(fixes(&report, "variables"), [r"env -u 'numaheap_$(x)'\''' PROGRAM"]);
+}
+
+#[test]
+fn variables_are_read_as_the_heap_reads_them() {
+    let report = report(numaheap(&["doctor"]).env("numaheap_huge_pages", " 'Off' "));
+    assert_eq!(report["variables"]["numaheap_huge_pages"], " 'Off' ");
+    assert_eq!(report["probe"]["nodes"][0]["huge_share"], 0.0);
+    assert!(fixes(&report, "probe").is_empty(), "{report:#}");
+    assert!(report["findings"].to_string().contains("unset numaheap_huge_pages"), "{report:#}");
+}
+
+#[test]
 fn a_variable_stays_text() {
     let value = "\"}\n\u{1b}[2J";
     let doctor = || {
         let mut command = numaheap(&["doctor"]);
-        command.env("NUMAHEAP_LIBRARY", value);
+        command.env("NUMAHEAP_LIBRARY", value).env("NUMAHEAP_LIMIT", value);
         command
     };
     assert_eq!(report(&mut doctor())["variables"]["NUMAHEAP_LIBRARY"], value);

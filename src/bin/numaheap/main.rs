@@ -1,6 +1,6 @@
 //! The `numaheap` program: `doctor`, `scale` and `run`. `docs/cli.md` is its manual.
 //!
-//! It compiles the library's `sys` layer and value parser as modules of its own, so that it sees
+//! It compiles the library's `sys` layer and options as modules of its own, so that it sees
 //! the machine exactly as the heap does, and neither has to be public.
 
 #![deny(unsafe_code)]
@@ -11,9 +11,9 @@ compile_error!("the numaheap program is for Linux; build without the `cli` featu
 #[allow(dead_code, unused_imports, reason = "shared with the examples")]
 mod bench;
 mod doctor;
-#[path = "../../options/parse.rs"]
-#[allow(dead_code, reason = "shared with the library")]
-mod parse;
+#[path = "../../options/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "shared with the library")]
+mod options;
 mod run;
 mod scale;
 #[path = "../../sys/mod.rs"]
@@ -23,9 +23,9 @@ mod sys;
 use std::process::ExitCode;
 
 use clap::Parser;
-use numaheap::HugePages;
 
 use bench::Result;
+use options::parse;
 
 /// Tools for numaheap, a NUMA-aware memory allocator
 #[derive(Parser)]

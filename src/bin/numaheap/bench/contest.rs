@@ -107,7 +107,9 @@ pub fn caveats() -> Vec<String> {
     for (name, value) in env::vars_os() {
         let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
         let changes_malloc = ["LD_PRELOAD", "GLIBC_TUNABLES"].contains(&&*name);
-        if (changes_malloc || name.starts_with("NUMAHEAP_")) && !value.is_empty() {
+        if (changes_malloc || name.to_ascii_uppercase().starts_with("NUMAHEAP_"))
+            && !value.is_empty()
+        {
             caveats.push(format!("{name} is set to {value:?}."));
         }
     }

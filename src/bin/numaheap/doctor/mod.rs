@@ -8,6 +8,7 @@ mod limits;
 mod pages;
 mod placement;
 mod probe;
+mod variables;
 
 use serde_json::{Value, json};
 
@@ -85,7 +86,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         limits::memory(),
         limits::locking(),
         gpus::list(),
-        probe::variables(),
+        variables::list(),
         probe::allocate(),
     ];
     match arguments.json {

@@ -1,13 +1,13 @@
 //! The settings for transparent huge pages, and the hugetlb pools.
 
+use std::fs;
 use std::path::Path;
-use std::{env, fs};
 
-use numaheap::HugePages;
 use serde_json::json;
 
-use super::Section;
+use super::{Section, variables};
 use crate::bench::Size;
+use crate::options::HugePages;
 use crate::parse;
 use crate::sys::topology::{Thp, Topology};
 use crate::sys::{file, memory};
@@ -19,9 +19,8 @@ const POOLS: &str = "/sys/kernel/mm/hugepages";
 const SUGGESTED_POOL: usize = 1 << 30;
 
 /// The pages that the heap will ask for.
-pub fn wanted() -> HugePages {
-    let variable = env::var("NUMAHEAP_HUGE_PAGES").unwrap_or_default();
-    parse::huge_pages(parse::unquoted(&variable)).unwrap_or(HugePages::Transparent)
+fn wanted() -> HugePages {
+    variables::in_force().huge_pages
 }
 
 /// Whether the settings rule out transparent huge pages, which [`transparent`] then reports.
@@ -115,7 +114,7 @@ pub fn pools() -> Section {
                 "NUMAHEAP_HUGE_PAGES asks for pages of {}, and there is no such pool",
                 Size(size)
             ),
-            "unset NUMAHEAP_HUGE_PAGES",
+            variables::removal("NUMAHEAP_HUGE_PAGES"),
         );
     } else if free(size) == 0 && count(size, "nr_overcommit_hugepages") == 0 {
         let pages = count(size, "nr_hugepages") + SUGGESTED_POOL / size;

@@ -2,19 +2,19 @@
 //! says what it got.
 
 use std::alloc::{GlobalAlloc, Layout};
-use std::collections::BTreeMap;
-use std::{env, slice, thread};
+use std::{slice, thread};
 
-use numaheap::{HugePages, NumaHeap};
+use numaheap::NumaHeap;
 use serde_json::{Value, json};
 
-use super::{Section, pages, placement};
+use super::{Section, pages, placement, variables};
 use crate::bench::account::{self, Filled};
 use crate::bench::{self, Size, percent};
+use crate::options::{HugePages, Nodes};
+use crate::sys;
 use crate::sys::ids::{CpuSet, NodeSet};
 use crate::sys::numa::{self, Policy};
 use crate::sys::topology::{Node, Topology};
-use crate::{parse, sys};
 
 const CHUNK: usize = 8 << 20;
 
@@ -23,24 +23,6 @@ const CHUNKS: usize = 8;
 
 /// The least share of huge or well-placed pages that passes.
 const GOOD_SHARE: f64 = 0.9;
-
-/// The variables, which apply to the probe as they would to a program.
-pub fn variables() -> Section {
-    let mut section = Section::new("variables", "Variables");
-    let text = |it: std::ffi::OsString| it.to_string_lossy().into_owned();
-    let ours: BTreeMap<_, _> = env::vars_os()
-        .map(|(name, value)| (text(name), text(value)))
-        .filter(|(name, _)| name.starts_with("NUMAHEAP_"))
-        .collect();
-    for (name, value) in &ours {
-        section.say(format!("{}={value:?}", name.escape_debug()));
-    }
-    if ours.is_empty() {
-        section.say("no NUMAHEAP_ variable is set");
-    }
-    section.facts = json!(ours);
-    section
-}
 
 pub fn allocate() -> Section {
     let mut section = Section::new("probe", "Real pages");
@@ -106,7 +88,7 @@ fn judge(section: &mut Section, node: Node, chunks: &[Filled]) -> Value {
         _ => format!("{size_and_kind}, {} local (on node {found})", percent(local)),
     });
     if bytes == 0 {
-        let fix = "unset NUMAHEAP_LIMIT; ulimit -v unlimited";
+        let fix = variables::removal("NUMAHEAP_LIMIT") + "; ulimit -v unlimited";
         section.problem(format!("a limit leaves no room for a chunk on node {id}"), fix);
     }
     if huge.is_some_and(|share| share < GOOD_SHARE) {
@@ -131,9 +113,8 @@ fn judge(section: &mut Section, node: Node, chunks: &[Filled]) -> Value {
 
 /// Blames fragmentation only when no setting, reported above, accounts for small pages.
 fn explain_small_pages(section: &mut Section, node: u32) {
-    let prefault = env::var("NUMAHEAP_PREFAULT").unwrap_or_default();
-    let by_choice =
-        pages::wanted() == HugePages::Off || parse::switch(parse::unquoted(&prefault)) == Ok(false);
+    let options = variables::in_force();
+    let by_choice = options.huge_pages == HugePages::Off || !options.prefault;
     if !by_choice && !pages::ruled_out() {
         section.problem(
             format!("node {node} gave small pages: its memory is fragmented, or near a limit"),
@@ -145,8 +126,7 @@ fn explain_small_pages(section: &mut Section, node: u32) {
 /// Whether the settings mean a thread on `writer` to get pages from `page`'s node.
 fn is_meant(page: Node, writer: Node) -> bool {
     let (sources, machine) = (placement::sources(), Topology::SYSTEM);
-    let variable = env::var("NUMAHEAP_PLACEMENT").unwrap_or_default();
-    let is_local = ["", "local"].contains(&parse::word(parse::unquoted(&variable)).as_str());
+    let is_local = variables::in_force().placement == Nodes::Local;
     let is_ours = matches!(numa::inherited_policy(), Ok(Policy::Default) | Err(_));
     match machine.nearest(writer, &sources) {
         Some(nearest) if is_local && is_ours => {
