@@ -364,12 +364,14 @@ fn a_route_leaves_the_table_only_without_a_user_or_a_block() {
 fn a_table_loses_no_edit_and_shows_a_reader_only_whole_lists() {
     model(|| {
         let table = Arc::new(table::Table::new());
-        let writers = [(); 2].map(|()| {
-            let table = table.clone();
-            thread::spawn(move || table.edit(|rows| rows.push(rows.len())))
-        });
-        assert!(table.read(|rows| [0, 1].starts_with(rows)));
-        writers.into_iter().for_each(|writer| writer.join().unwrap());
+        let add = |table: &table::Table<usize>| table.edit(|rows| rows.push(rows.len()));
+        let (written, read) = (table.clone(), table.clone());
+        let writer = thread::spawn(move || add(&written));
+        // On this thread the read would come first, and loom would never try it later.
+        let reader = thread::spawn(move || read.read(<[_]>::to_vec));
+        add(&table);
+        assert!([0, 1].starts_with(&reader.join().unwrap()));
+        writer.join().unwrap();
         assert_eq!(table.read(<[_]>::to_vec), [0, 1]);
     });
 }

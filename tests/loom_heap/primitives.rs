@@ -78,12 +78,14 @@ fn a_reader_of_a_list_sees_whole_members_and_misses_no_older_one() {
             member.value.store(*count, Relaxed);
             list.prepend(member, |member| &member.next);
         };
-        let writers = [spawn(add), spawn(add)];
         let read = || -> Vec<_> {
             list.chain(|member| &member.next).map(|member| member.value.load(Relaxed)).collect()
         };
-        assert!([2, 1].ends_with(&read()));
-        writers.into_iter().for_each(|writer| writer.join().unwrap());
+        // On this thread the read would come first, and loom would never try it later.
+        let (writer, reader) = (spawn(add), spawn(read));
+        add();
+        assert!([2, 1].ends_with(&reader.join().unwrap()));
+        writer.join().unwrap();
         assert_eq!(read(), [2, 1]);
     });
 }
