@@ -1,7 +1,7 @@
 //! Tests that need a machine of a certain kind: several nodes, a cgroup, a hugetlb pool.
 //!
 //! They change no setting of the machine, and say that they were skipped where it does not suit
-//! them. `tests/guest/suite` prepares guests that do, and there a skipped test fails.
+//! them. `.ci/guest` prepares guests that do, and there a skipped test fails.
 
 #![cfg(all(target_os = "linux", target_pointer_width = "64"))]
 
