@@ -27,7 +27,8 @@ pub struct Workload {
     pub name: &'static str,
     pub command: &'static [&'static str],
     pub env: &'static [(&'static str, &'static str)],
-    /// More memory than a run needs under a reasonable allocator.
+    /// More memory than a run needs under a reasonable allocator. It is zero for a program so
+    /// small that it gets the pages that its last run has freed.
     pub mebibytes: usize,
     /// The rounds that count as one run, for a program that is too short to time once.
     pub repeats: usize,
@@ -61,8 +62,14 @@ pub const WORKLOADS: &[Workload] = &[
         ..workload("python", &[PYTHON, "preloaded/objects.py"], 256, LEVEL)
     },
     workload("compile", &["g++", "-O2", "-S", "-o-", PIPELINE_SOURCE], 512, LEVEL),
-    // `true` would never call `malloc`, and so never set a heap up.
-    Workload { repeats: 50, ..workload("start", &["/bin/echo"], 4, QUICK_START) },
+    // This one only loads the library, since it never calls `malloc`.
+    Workload { repeats: 50, ..workload("true", &["/bin/true"], 0, QUICK_START) },
+    // This one sets a heap up, and makes blocks of a dozen sizes as it loads its locale.
+    Workload {
+        repeats: 50,
+        env: &[("LC_ALL", "C.UTF-8")],
+        ..workload("echo", &["/bin/echo"], 0, QUICK_START)
+    },
 ];
 
 const fn workload(

@@ -69,7 +69,9 @@ fn in_turns(workload: &Workload, runs: usize) -> Result<Row> {
     let (mut row, mut order, mut first) = (Row::new(workload.name, None), LIBRARIES.to_vec(), None);
     for _ in 0..runs * workload.repeats {
         for &(name, library) in &order {
-            machine::warm(workload.mebibytes << 20)?;
+            if workload.mebibytes > 0 {
+                machine::warm(workload.mebibytes << 20)?;
+            }
             let sample = process::run(workload, library)?;
             let (other, expected) = first.get_or_insert_with(|| (name, sample.checksum.clone()));
             ensure!(sample.checksum == *expected, "the outputs on {name} and on {other} differ");
