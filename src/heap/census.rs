@@ -47,7 +47,7 @@ fn figures_of(arena: &'static Arena, all_held: &mut usize) -> NodeStats {
         resident: arena.resident(),
         peak: counters.peak.load(Relaxed),
         cached: arena.bytes_on_trays(),
-        idle: arena.total(|totals| &totals.idle),
+        idle: arena.total(|totals| &totals.idle) + arena.spare_bytes(),
         stock: arena.total(|totals| &totals.stock),
         prefaulted_by_workers: counters.prefaulted_by_workers.load(Relaxed),
         prefaulted_by_helper: counters.prefaulted_by_helper.load(Relaxed),

@@ -41,23 +41,31 @@ fn or_null(block: Option<usize>) -> *mut u8 {
     pointer(block.unwrap_or(0))
 }
 
+/// Marks a branch as unlikely. What it calls is then inlined only where the layout is a constant.
+#[cold]
+#[inline(always)]
+fn rarely() {}
+
 /// Allocates a block. `config` is used if this is the first call.
 #[inline(always)]
 pub fn allocate(layout: Layout, config: &Config) -> *mut u8 {
-    #[inline(never)]
-    fn beyond_tiny(layout: Layout, config: &Config) -> *mut u8 {
-        match Class::of(layout) {
-            Some(class) => allocate_small(class, config),
-            None => {
-                let hit = |chunk| sampler::allocated(pointer(chunk), layout.size());
-                large::take(layout).map_or_else(|| allocate_run(layout, false, config), hit)
-            }
-        }
-    }
-
     match Class::of_tiny(layout) {
         Some(class) => allocate_small(class, config),
-        None => beyond_tiny(layout, config),
+        None => {
+            rarely();
+            allocate_beyond_tiny(layout, config)
+        }
+    }
+}
+
+#[inline]
+fn allocate_beyond_tiny(layout: Layout, config: &Config) -> *mut u8 {
+    if let Some(class) = Class::of(layout) {
+        return allocate_small(class, config);
+    }
+    match large::take_nearby(layout) {
+        Some(chunk) => sampler::allocated(pointer(chunk), layout.size()),
+        None => allocate_run(layout, false, config),
     }
 }
 
@@ -85,7 +93,9 @@ unsafe fn refill(class: Class, config: &Config) -> *mut u8 {
 
 #[inline(never)]
 fn allocate_run(layout: Layout, zeroed: bool, config: &Config) -> *mut u8 {
-    let block = after_miss(config, || large::allocate(Requester::this_thread()?, layout, zeroed));
+    let cached = || (!zeroed).then(|| large::take(layout)).flatten();
+    let allocate = || large::allocate(Requester::this_thread()?, layout, zeroed);
+    let block = cached().map_or_else(|| after_miss(config, allocate), pointer);
     sampler::allocated(block, layout.size())
 }
 
@@ -115,7 +125,7 @@ pub fn allocate_zeroed(layout: Layout, config: &Config) -> *mut u8 {
 /// The heap allocated it with `layout`, and it is not used again.
 #[inline(always)]
 pub unsafe fn free(block: *mut u8, layout: Layout) {
-    #[inline(never)]
+    #[inline]
     unsafe fn beyond_tiny(block: usize, layout: Layout) {
         // SAFETY: as below.
         unsafe {
@@ -133,7 +143,10 @@ pub unsafe fn free(block: *mut u8, layout: Layout) {
     unsafe {
         match Class::of_tiny(layout) {
             Some(class) => free_small(block.addr(), class),
-            None => beyond_tiny(block.addr(), layout),
+            None => {
+                rarely();
+                beyond_tiny(block.addr(), layout);
+            }
         }
     }
 }

@@ -276,6 +276,11 @@ impl Run {
         }
     }
 
+    /// Gives the pages of a span that has ended back to their arena.
+    pub(super) fn vacate(self, now: u64) {
+        self.region().lock().put(self, now);
+    }
+
     /// Makes the run read as zeroes. Only pages that have been used before need anything done:
     /// they are written to, or if the run is `sparse` and made of whole frames, discarded.
     pub fn clear(&self, sparse: bool) {

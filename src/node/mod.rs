@@ -29,6 +29,7 @@ pub mod settings;
 mod settle;
 pub mod shard;
 mod span;
+mod spare;
 pub mod tray;
 
 pub use arena::Arena;

@@ -195,6 +195,13 @@ fn map_metadata(extent: Extent, arena: &Arena) -> Result<(), Errno> {
     Ok(())
 }
 
+fn charge_sheets(frame: &mut Frame, sheets: u8) {
+    if sheets > frame.sheets {
+        budget::charge_metadata(usize::from(sheets - frame.sheets) * SHEET);
+        frame.sheets = sheets;
+    }
+}
+
 /// A region's page map, under its lock.
 pub struct Locked {
     region: &'static Region,
@@ -222,6 +229,11 @@ impl Locked {
         totals.longest_idle.store(self.map.longest(Fit::Resident), Relaxed);
     }
 
+    /// Notes that `pages`, which are in use, now hold a span that needs so many `sheets`.
+    pub fn use_sheets(&mut self, pages: &Range<usize>, sheets: u8) {
+        self.edit(pages, |frame, _| charge_sheets(frame, sheets));
+    }
+
     /// Takes free `pages` as they are, for a span that needs so many `sheets` or for anything else.
     #[inline]
     pub fn take(&mut self, pages: &Range<usize>, sheets: u8) -> Run {
@@ -229,10 +241,7 @@ impl Locked {
         self.edit(pages, |frame, mask| {
             frame.free &= !mask;
             frame.reserved &= !mask;
-            if sheets > frame.sheets {
-                budget::charge_metadata(usize::from(sheets - frame.sheets) * SHEET);
-                frame.sheets = sheets;
-            }
+            charge_sheets(frame, sheets);
         });
         // SAFETY: the pages were free, and are now marked as in use.
         unsafe { Run::from_parts(self.region.extent(pages).start, Pages(pages.len())) }

@@ -10,8 +10,10 @@ use crate::node::permanent::Link;
 use crate::node::region::Tag;
 use crate::node::settings::settings;
 use crate::node::span::{Span, SpanList};
+use crate::node::spare::Spares;
 use crate::node::tray::Trays;
 use crate::node::{Arena, Run, permanent};
+use crate::policy::bins::SPARE_MAX;
 use crate::policy::class::Class;
 use crate::sys::lock::{Hold, Lock};
 use crate::sys::{clock, numa};
@@ -36,12 +38,20 @@ pub enum Client {
 
 const FIRST_FOR_THREADS: usize = 3 + cfg!(feature = "profile") as usize;
 
+struct Spans {
+    /// Those with blocks in use and blocks free. Full ones are on no list.
+    partial: [SpanList; Class::COUNT],
+    spare: Spares,
+}
+
 pub struct Shard {
-    lists: Lock<[SpanList; Class::COUNT]>,
+    spans: Lock<Spans>,
     /// What the tags of its spans say. Never zero.
     pub number: u16,
     /// The bytes of its blocks that the program or a thread's cache holds.
     held: AtomicUsize,
+    /// The bytes of its spare spans, for those who do not hold the lock.
+    spare: AtomicUsize,
     /// How many threads use it.
     threads: AtomicUsize,
     pub(super) trays: Link<Trays>,
@@ -88,6 +98,28 @@ impl Arena {
         self.shards[FIRST_FOR_THREADS..].iter().map_while(|link| link.get())
     }
 
+    /// The bytes of its shards' spare spans.
+    pub fn spare_bytes(&self) -> usize {
+        self.shards().map(|shard| shard.spare.load(Relaxed)).sum()
+    }
+
+    /// Frees its shards' spare spans, and says whether there were any.
+    pub fn release_spares(&self) -> bool {
+        let release = |shard: &Shard| {
+            let (now, mut spans) = (clock::millis(), shard.spans.lock());
+            while let Some(run) = spans.spare.dissolve_one() {
+                run.vacate(now);
+            }
+            shard.spare.store(0, Relaxed);
+        };
+        let found =
+            self.shards().filter(|shard| shard.spare.load(Relaxed) > 0).map(release).count();
+        if found > 0 {
+            announce_idle_memory();
+        }
+        found > 0
+    }
+
     /// The bytes of small blocks that the program or a thread's cache holds.
     pub fn small_bytes(&self) -> usize {
         let of_program =
@@ -110,7 +142,7 @@ impl Shard {
     }
 
     pub(super) fn lock(&self) -> &dyn Hold {
-        &self.lists
+        &self.spans
     }
 
     pub(super) fn arena(&self) -> Option<&'static Arena> {
@@ -142,28 +174,26 @@ impl Shard {
         slots: &[AtomicUsize],
         mut offered: Option<Run>,
     ) -> usize {
-        let mut lists = self.lists.lock();
-        let (list, mut left) = (&mut lists[class.index()], slots.len());
+        let mut spans = self.spans.lock();
+        let Spans { partial, spare } = &mut *spans;
+        let (list, mut left) = (&mut partial[class.index()], slots.len());
+        let cut = |run: Run| Span::new(run, class, self.number);
         // An offered run goes first, so that it is never left as an empty span.
         while left > 0 {
             let listed = list.first().filter(|_| offered.is_none());
-            let span = match listed {
-                Some(span) => span,
-                None => {
-                    let fresh = || arena.take(Want::span(class));
-                    let Some(run) = offered.take().or_else(fresh) else {
-                        break;
-                    };
-                    let span = Span::new(run, class, self.number);
-                    list.push(span);
-                    span
-                }
+            let Some(span) = listed.or_else(|| {
+                let span = offered.take().map(cut).or_else(|| spare.reuse(class, self.number));
+                let span = span.or_else(|| arena.take(Want::span(class)).map(cut));
+                span.inspect(|span| list.push(span))
+            }) else {
+                break;
             };
             left -= span.take(&slots[..left]);
             if span.is_full() {
                 list.remove(span);
             }
         }
+        self.spare.store(spare.bytes(), Relaxed);
         let count = slots.len() - left;
         self.held.store(self.held.load(Relaxed) + count * class.size(), Relaxed);
         count
@@ -176,7 +206,8 @@ impl Shard {
     /// As for [`send_home`].
     #[inline]
     unsafe fn put(&self, blocks: &[AtomicUsize]) -> (usize, usize) {
-        let mut lists = self.lists.lock();
+        let mut spans = self.spans.lock();
+        let Spans { partial, spare } = &mut *spans;
         let (mut done, mut others, mut bytes, mut now) = (0, 0, 0, None);
         while let Some(block) = blocks.get(done).map(|slot| slot.load(Relaxed)) {
             // SAFETY: the block is in a span.
@@ -190,19 +221,26 @@ impl Shard {
             let span = unsafe { Span::of(block, tag) };
             let (was_full, count) = (span.is_full(), span.put(&blocks[done..]));
             (done, bytes) = (done + count.max(1), bytes + count * span.size());
+            let list = &mut partial[span.class().index()];
             if was_full {
-                lists[span.class().index()].push(span);
+                list.push(span);
             }
             if span.is_empty() {
-                lists[span.class().index()].remove(span);
+                list.remove(span);
                 // SAFETY: the span is on no list, and no block of it is left to lead here.
-                let run = unsafe { span.dissolve() };
-                run.region().lock().put(run, *now.get_or_insert_with(clock::millis));
+                unsafe {
+                    match spare.bytes() < SPARE_MAX {
+                        true => spare.keep(span),
+                        false => span.dissolve().vacate(*now.get_or_insert_with(clock::millis)),
+                    }
+                }
             }
         }
         self.held.store(self.held.load(Relaxed) - bytes, Relaxed);
-        drop(lists);
-        if now.is_some() {
+        let is_first_spare = self.spare.load(Relaxed) == 0 && spare.bytes() > 0;
+        self.spare.store(spare.bytes(), Relaxed);
+        drop(spans);
+        if is_first_spare || now.is_some() {
             announce_idle_memory();
         }
         (others, bytes)

@@ -198,6 +198,11 @@ impl SpanList {
     }
 
     #[inline]
+    pub fn last(&self) -> Option<&'static Span> {
+        self.last
+    }
+
+    #[inline]
     pub fn push(&mut self, span: &'static Span) {
         span.previous.set(self.last);
         span.next.set(None);

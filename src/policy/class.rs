@@ -28,6 +28,9 @@ const BY_EIGHTHS: [Class; TINY_MAX / 8] = {
     table
 };
 
+/// No class has longer spans.
+pub const SPAN_PAGES_MAX: usize = 15;
+
 /// What is worked out ahead for each class.
 #[derive(Clone, Copy)]
 struct Shape {
@@ -40,13 +43,14 @@ struct Shape {
 impl Shape {
     const fn of(class: usize) -> Self {
         let size = if class < 8 { 8 * (class + 1) } else { (class % 8 + 9) << (class / 8 + 2) };
-        // A span holds enough blocks to make taking it from the arena rare, and wastes a sixteenth
+        // A span holds enough blocks to make taking it from the arena rare, and wastes 3%
         // of itself at most. Beyond that, smaller is better: one block keeps a whole span.
         let fewest = if size <= 16 * KIB { 8 } else { 1 };
         let mut span = PAGE;
-        while span / size < fewest || span % size > span / 16 {
+        while span / size < fewest || span % size > span / 32 {
             span += PAGE;
         }
+        assert!(span <= SPAN_PAGES_MAX * PAGE);
         Self {
             size: size as u32,
             reciprocal: (1_u64 << 32).div_ceil(size as u64) as u32,
@@ -77,11 +81,13 @@ impl Class {
     /// The class of a small block, or `None` for a large one.
     #[inline(always)]
     pub const fn of(layout: Layout) -> Option<Self> {
-        match Self::of_tiny(layout) {
-            None if last_byte(layout) < SMALL_MAX && layout.align() <= PAGE => {
-                Some(Self::of_last_byte(last_byte(layout)))
-            }
-            class => class,
+        let last = last_byte(layout);
+        if last < TINY_MAX {
+            Self::of_tiny(layout)
+        } else if last < SMALL_MAX && layout.align() <= PAGE {
+            Some(Self::of_last_byte(last))
+        } else {
+            None
         }
     }
 

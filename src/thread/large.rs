@@ -62,19 +62,21 @@ pub(super) fn fits_a_region(layout: Layout) -> bool {
 /// Whether a large block is cached by threads. Such a block is never a giant.
 #[inline]
 pub(super) fn is_chunk(layout: Layout) -> bool {
-    layout.size() <= CHUNK_MAX && layout.align() <= PAGE
+    (1..=CHUNK_MAX).contains(&layout.size()) && layout.align() <= PAGE
 }
 
 /// Takes a chunk from this thread's slots.
 #[inline]
 pub fn take(layout: Layout) -> Option<usize> {
-    let (cache, pages) = (Cache::current(), Pages::holding(layout.size()));
-    if !is_chunk(layout) || cache.has_moved() {
-        return None;
-    }
-    let chunk = cache.slots.take(|chunk| chunk.pages() == pages.0)?;
-    cache.chunk_hits.add(1);
-    Some(chunk.address())
+    let cache = Cache::current();
+    (!cache.has_moved()).then(|| cache.take_chunk(layout)).flatten()
+}
+
+/// The same, if that can be done without asking which node the thread is on.
+#[inline]
+pub fn take_nearby(layout: Layout) -> Option<usize> {
+    let cache = Cache::current();
+    (!cache.roams.load(Relaxed)).then(|| cache.take_chunk(layout)).flatten()
 }
 
 /// Puts a chunk of this thread's own node in a slot, if one is open and empty.
@@ -87,10 +89,18 @@ pub unsafe fn put(block: usize, layout: Layout) -> bool {
     is_chunk(layout)
         // SAFETY: a chunk lies in a region.
         && cache.arena().is_some_and(|arena| core::ptr::eq(arena, unsafe { Region::of(block) }.arena))
-        && cache.slots.put(Chunk::new(block, Pages::holding(layout.size()).0))
+        && cache.slots.put(Chunk::new(block, layout.size().div_ceil(PAGE)))
 }
 
 impl Cache {
+    #[inline]
+    fn take_chunk(&self, layout: Layout) -> Option<usize> {
+        let pages = is_chunk(layout).then(|| layout.size().div_ceil(PAGE))?;
+        let chunk = self.slots.take(|chunk| chunk.pages() == pages)?;
+        self.chunk_hits.add(1);
+        Some(chunk.address())
+    }
+
     /// After a miss: frees the chunks that did not fit, so that they coalesce, and opens a slot.
     pub(super) fn chunk_missed(&self) {
         self.chunk_misses.add(1);

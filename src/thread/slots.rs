@@ -55,8 +55,9 @@ impl Slots {
     /// Keeps `chunk`, if an open slot is empty. Only the owner calls this.
     #[inline]
     pub fn put(&self, chunk: Chunk) -> bool {
-        let mut open = self.words.iter().take(self.open.load(Relaxed) as usize);
-        open.find(|word| word.load(Relaxed) == 0).map(|word| word.store(chunk.0, Release)).is_some()
+        let empty = self.words.iter().position(|word| word.load(Relaxed) == 0);
+        let open = empty.filter(|&index| index < self.open.load(Relaxed) as usize);
+        open.map(|index| self.words[index].store(chunk.0, Release)).is_some()
     }
 
     /// Takes every chunk. Anyone may call this.

@@ -5,9 +5,9 @@ use crate::node::desk::announce_idle_memory;
 use crate::node::region::{Region, Tag};
 use crate::node::shard::{self, Client, Shard};
 use crate::node::{Arena, tray};
-use crate::policy::bins::{OUTBOUND_SIZE_MAX, batch, next_capacity};
+use crate::policy::bins::{Miss, OUTBOUND_SIZE_MAX, flush_batch, next_capacity, refill_batch};
 use crate::policy::class::Class;
-use crate::sys::memory;
+use crate::sys::{memory, sync};
 use crate::thread::bin::Bin;
 use crate::thread::cache::Cache;
 use crate::thread::supply::{self, Reach};
@@ -169,7 +169,7 @@ impl Cache {
             return true;
         }
         self.small_misses.add(1);
-        self.enlarge(bin, Some(class))
+        self.enlarge(bin, Some(class), Miss::Empty)
     }
 
     fn refill(&self, class: Class) -> Option<usize> {
@@ -185,7 +185,7 @@ impl Cache {
             while !has_searched && bin.len() == 0 && shard.unpack(arena, keep) {}
             let mut blocks = 0..bin.len();
             if blocks.is_empty() {
-                let slots = &stack[..batch(stack.len())];
+                let slots = &stack[..refill_batch(class, stack.len())];
                 let trays = shard.served_trays(arena).filter(|_| !has_searched);
                 let count = match trays.map_or(0, |trays| trays.collect(class, slots, arena)) {
                     0 => shard.take(arena, class, slots, offered.take()),
@@ -221,7 +221,7 @@ impl Cache {
         let Some((arena, shard)) = self.arena().zip(self.shard.get()) else {
             return false;
         };
-        if bin.len() == bin.capacity() && !self.enlarge(bin, kind) {
+        if bin.len() == bin.capacity() && !self.enlarge(bin, kind, Miss::Full) {
             return false;
         }
         let guard = self.lock.lock();
@@ -230,7 +230,7 @@ impl Cache {
         let pushed = unsafe {
             let (len, stack) = (bin.reopen(), bin.stack());
             if len == stack.len() {
-                let oldest = &stack[..kind.map_or(len, |_| batch(len))];
+                let oldest = &stack[..kind.map_or(len, |_| flush_batch(len))];
                 if kind.is_none() {
                     self.delivered.add(self.bytes_in(bin, None) as u64);
                     tray::post_home(oldest, arena);
@@ -257,8 +257,8 @@ impl Cache {
 
     /// Gives a bin that has missed a larger stack, if it is due one. Says whether it has any.
     #[inline]
-    fn enlarge(&self, bin: &Bin, kind: Option<Class>) -> bool {
-        let capacity = next_capacity(kind, bin.capacity());
+    fn enlarge(&self, bin: &Bin, kind: Option<Class>, miss: Miss) -> bool {
+        let capacity = next_capacity(kind, bin.capacity(), miss, !sync::heavy_fence_refused());
         if capacity > bin.capacity() {
             self.restack(bin, capacity);
         }

@@ -28,7 +28,12 @@ pub enum Reach {
 
 /// Gets a run. The caller holds no lock.
 pub fn obtain(arena: &'static Arena, want: Want, reach: Reach) -> Result<Run, Shortage> {
-    let resident = arena.take(want).or_else(|| arena.take_from_nursery(want));
+    // Were spares taken for every new span, threads would be for ever taking each other's.
+    let needs_spares = || {
+        !matches!(want.purpose, Purpose::Span(_)) || arena.spare_bytes() > budget::charged() / 16
+    };
+    let spared = || (needs_spares() && arena.release_spares()).then(|| arena.take(want)).flatten();
+    let resident = arena.take(want).or_else(spared).or_else(|| arena.take_from_nursery(want));
     let swept =
         || sweep::before_growth(arena, want.pages.bytes()).then(|| arena.take(want)).flatten();
     match resident.or_else(swept) {

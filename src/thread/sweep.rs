@@ -61,9 +61,10 @@ pub(super) fn before_growth(arena: &Arena, bytes: usize) -> bool {
     let due = GROWN.fetch_add(bytes.max(FRAME / 4), Relaxed) >= budget::charged() / 16;
     if due && let Some(sweeping) = SWEEPING.try_lock() {
         GROWN.store(0, Relaxed);
-        found |= sweep_bins(&sweeping, |cache, bin, class| {
+        let is_hoard = |cache: &Cache, bin: &Bin, class| {
             cache.bytes_in(bin, class) >= WORTH_TAKING && bin.was_idle()
-        });
+        };
+        found |= sweep_bins(&sweeping, is_hoard) && arena.release_spares();
     }
     found
 }
@@ -74,7 +75,10 @@ fn sweep_all(pick: fn(&Bin) -> bool) {
         cache.release_chunks();
     }
     sweep_bins(&SWEEPING.lock(), |_, bin, _| pick(bin));
-    Arena::all().for_each(Arena::clear_trays);
+    for arena in Arena::all() {
+        arena.clear_trays();
+        arena.release_spares();
+    }
 }
 
 /// Takes every chunk, and the bins that have not been used since the last call.
@@ -93,5 +97,5 @@ pub fn is_finished() -> bool {
     let can_sweep = !sync::heavy_fence_refused();
     let is_spent = |(bin, _): (&Bin, _)| !bin.is_open() && (bin.len() == 0 || !can_sweep);
     caches().all(|cache| cache.slots.are_spent() && cache.all_bins().all(is_spent))
-        && Arena::all().all(|arena| arena.bytes_on_trays() == 0)
+        && Arena::all().all(|arena| arena.bytes_on_trays() + arena.spare_bytes() == 0)
 }
