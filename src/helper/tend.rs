@@ -17,7 +17,7 @@ static NEXT_TICK: AtomicU64 = AtomicU64::new(0);
 /// Runs a tick if one is due and no other thread has started it.
 #[inline]
 pub fn if_due() {
-    if budget::charged() <= 2 * NURSERY_FRAMES * FRAME {
+    if budget::charged() <= NURSERY_FRAMES * FRAME {
         return;
     }
     let (now, due) = (clock::millis(), NEXT_TICK.load(Relaxed));

@@ -28,7 +28,7 @@ impl Arena {
     }
 
     /// Ends the nursery when the arena first grows. What was allocated first is often used most, so
-    /// frames that are mostly in use are turned into huge pages.
+    /// frames that are well used are turned into huge pages.
     pub(super) fn leave_nursery(&'static self, manner: Manner) {
         if self.has_left_nursery.load(Relaxed) || self.has_left_nursery.swap(true, Relaxed) {
             return;

@@ -16,8 +16,8 @@ const REFILL_BYTES: usize = 16 * KIB;
 
 /// What a bin may hold, unless that is fewer than [`FEWEST_BLOCKS`] and would miss on most calls.
 const MOST_BLOCKS: usize = 4096;
-const MOST_BYTES: usize = 256 * KIB;
-const FEWEST_BLOCKS: usize = 4;
+const MOST_BYTES: usize = 128 * KIB;
+const FEWEST_BLOCKS: usize = 2;
 
 /// Blocks up to this size go home in batches, and larger ones singly.
 pub const OUTBOUND_SIZE_MAX: usize = 4 * KIB;

@@ -40,7 +40,7 @@ pub const MOVE_MIN: usize = 256 * MIB;
 pub const RUN_MAX: usize = 12 * GIB;
 
 /// The first frames of an arena stay on small pages, so that a small program stays small.
-pub const NURSERY_FRAMES: usize = 2;
+pub const NURSERY_FRAMES: usize = 4;
 
 /// An arena that has handed out this much is no longer a small program's. The nursery is larger,
 /// since the spans of many classes are mostly untouched.
