@@ -159,7 +159,7 @@ pub unsafe fn free_small(block: usize, class: Class) {
     unsafe fn foreign(block: usize, class: Class) {
         // SAFETY: as the caller promises.
         unsafe {
-            if !sampler::free_small(block) && !small::put_foreign(block, class) {
+            if !small::put_foreign(block, class) {
                 flush(block, class);
             }
         }
@@ -175,7 +175,7 @@ pub unsafe fn free_small(block: usize, class: Class) {
 
     // SAFETY: as the caller promises.
     unsafe {
-        if !small::put(block, class) {
+        if !small::put(block, class) && !sampler::free_small(block) {
             foreign(block, class);
         }
     }
