@@ -1,7 +1,7 @@
 //! The C library's allocation functions. Their contracts are those of malloc(3), posix_memalign(3)
 //! and C23, which is also why each `unsafe` call is sound. The heap itself never changes `errno`.
 
-use crate::blocks::{self, ALIGN};
+use crate::blocks;
 use crate::error::null_with;
 use core::ffi::c_int;
 use core::ptr::null_mut;
@@ -58,7 +58,7 @@ export! {
     }
 
     calloc | __libc_calloc = fn(count: usize, size: usize) -> *mut u8 {
-        or_enomem(blocks::allocate(count.saturating_mul(size), ALIGN, true))
+        or_enomem(blocks::allocate_zeroed(count.saturating_mul(size)))
     }
 
     realloc | __libc_realloc = fn(block: *mut u8, size: usize) -> *mut u8 {
@@ -79,7 +79,7 @@ export! {
         if !align.is_power_of_two() || align < size_of::<usize>() {
             return EINVAL;
         }
-        let block = blocks::allocate(size, align, false);
+        let block = blocks::allocate(size, align);
         if block.is_null() {
             return ENOMEM;
         }
@@ -116,7 +116,7 @@ export! {
 }
 
 fn aligned(align: usize, size: usize) -> *mut u8 {
-    or_enomem(blocks::allocate(size, align, false))
+    or_enomem(blocks::allocate(size, align))
 }
 
 /// # Safety

@@ -60,7 +60,7 @@ unsafe extern "C-unwind" fn new(size: usize) -> *mut u8 {
 
 #[unsafe(export_name = "_ZnwmSt11align_val_t")]
 unsafe extern "C-unwind" fn new_aligned(size: usize, align: usize) -> *mut u8 {
-    let block = blocks::allocate(size, align, false);
+    let block = blocks::allocate(size, align);
     if !block.is_null() {
         return block;
     }
@@ -151,7 +151,7 @@ macro_rules! nothrow {
                 let bases = [$(linked!($base as $signature)),+];
                 let replaced = bases.into_iter().find(|&base| !is_ours(base as usize));
                 let block = match replaced {
-                    None => blocks::allocate($size, 1 $(.max($align))?, false),
+                    None => blocks::allocate($size, 1 $(.max($align))?),
                     Some(_) => null_mut(),
                 };
                 if !block.is_null() {

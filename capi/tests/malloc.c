@@ -47,6 +47,23 @@ static void every_function_is_replaced(void) {
     for (size_t i = 0; i < COUNT(names); i++) CHECK(is_ours(names[i]));
 }
 
+/* A process's first blocks share a few classes, and so may be longer than later ones. */
+static void only_the_first_blocks_are_rounded_up_far(void) {
+    void *blocks[1000];
+    size_t total = 0;
+    for (size_t i = 0; i < COUNT(blocks); i++) {
+        size_t usable = malloc_usable_size(blocks[i] = calloc(1, 16));
+        CHECK(usable >= 16 && is_all(blocks[i], 0, 16));
+        memset(blocks[i], i % 256, usable);
+        total += usable;
+    }
+    CHECK(total < COUNT(blocks) * 16 + 17 * KIB);
+    for (size_t i = 0; i < COUNT(blocks); i++) {
+        CHECK(is_all(blocks[i], i % 256, malloc_usable_size(blocks[i])));
+        free(blocks[i]);
+    }
+}
+
 static void empty_blocks_are_distinct(void) {
     void *aligned = NULL;
     CHECK(posix_memalign(&aligned, 64, 0) == 0);
@@ -243,6 +260,7 @@ static void blocks_pass_between_threads(void) {
 int main(void) {
     void (*tests[])(void) = {
         every_function_is_replaced,
+        only_the_first_blocks_are_rounded_up_far,
         empty_blocks_are_distinct,
         null_is_accepted,
         impossible_sizes_fail_and_lose_nothing,

@@ -19,13 +19,16 @@ fn layout_for(size: usize, align: usize) -> Option<Layout> {
 }
 
 pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mut u8 {
-    let block = allocate(size, ALIGN, false);
+    let block = allocate(size, ALIGN);
     if block.is_null() { otherwise(size) } else { block }
 }
 
-pub fn allocate(size: usize, align: usize, zeroed: bool) -> *mut u8 {
-    let allocate = if zeroed { super::allocate_zeroed } else { super::allocate };
-    layout_for(size, align).map_or(null_mut(), |layout| allocate(layout, CONFIG))
+pub fn allocate(size: usize, align: usize) -> *mut u8 {
+    layout_for(size, align).map_or(null_mut(), |layout| super::allocate(layout, CONFIG))
+}
+
+pub fn allocate_zeroed(size: usize) -> *mut u8 {
+    layout_for(size, ALIGN).map_or(null_mut(), |layout| super::allocate_zeroed(layout, CONFIG))
 }
 
 pub fn allocate_on(node: OnNode, size: usize, align: usize) -> *mut u8 {

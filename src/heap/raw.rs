@@ -4,7 +4,7 @@
 //! says that it is large and how long it is, so Rust's allocations pay nothing for this. A giant has
 //! no tag and may lie anywhere, but its address is one of the few that [`may_be_large`].
 
-use super::{on_node, or_null};
+use super::on_node;
 use crate::node::giant::Giant;
 use crate::node::region::Tag;
 use crate::options::Config;
@@ -14,7 +14,8 @@ use crate::sys::memory::pointer;
 use crate::thread::{large, small};
 use crate::{OnNode, helper};
 use core::alloc::Layout;
-use core::sync::atomic::Ordering::Relaxed;
+use core::ptr::null_mut;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub use super::watch_forks;
 
@@ -117,7 +118,7 @@ fn layout_for(size: usize, align: usize) -> Option<Layout> {
 pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mut u8 {
     #[inline(never)]
     fn beyond_tiny(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mut u8 {
-        let block = allocate(size, ALIGN, false);
+        let block = allocate(size, ALIGN);
         if block.is_null() { otherwise(size) } else { block }
     }
 
@@ -129,7 +130,15 @@ pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mu
         otherwise: impl FnOnce(usize) -> *mut u8,
     ) -> *mut u8 {
         // SAFETY: `take` has just failed for this class.
-        let block = unsafe { super::refill(class, CONFIG) };
+        let block = unsafe {
+            match early_stand_in(class) {
+                Some(stand_in) => {
+                    small::retreat(class);
+                    super::allocate_small(stand_in, CONFIG)
+                }
+                None => super::refill(class, CONFIG),
+            }
+        };
         if block.is_null() { otherwise(size) } else { block }
     }
 
@@ -141,6 +150,23 @@ pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mu
             None => missed(size, class, otherwise),
         }
     }
+}
+
+/// A class to serve a miss of a tiny one, if the process has only just begun.
+///
+/// Each class in use costs a page fault or more, and those are most of what the heap adds to a short
+/// program. So its first blocks share a few classes. Their tags say which, and nobody else has to know.
+fn early_stand_in(class: Class) -> Option<Class> {
+    /// The bitmap of smaller blocks takes more pages.
+    const SMALLEST: usize = 64;
+    /// What is left of the allowance for rounding up. Threads that race only stretch it a little.
+    static SPARE: AtomicUsize = AtomicUsize::new(16 * KIB);
+
+    let size = class.size().next_power_of_two().max(SMALLEST);
+    let waste = Some(size - class.size()).filter(|&waste| waste > 0)?;
+    let spare = Some(SPARE.load(Relaxed)).filter(|&spare| spare > 0)?;
+    SPARE.store(spare.saturating_sub(waste), Relaxed);
+    tiny_class(size)
 }
 
 /// The class of a block of up to [`TINY_MAX`], an empty one included, in a single look-up.
@@ -166,25 +192,33 @@ fn tiny_class(size: usize) -> Option<Class> {
 
 /// Allocates a block, or returns null. `align` is a power of two.
 #[inline(always)]
-pub fn allocate(size: usize, align: usize, zeroed: bool) -> *mut u8 {
-    let Some(layout) = layout_for(size, align) else {
-        return or_null(None);
-    };
-    let block = match zeroed {
-        true => super::allocate_zeroed(layout, CONFIG),
-        false => super::allocate(layout, CONFIG),
-    };
+pub fn allocate(size: usize, align: usize) -> *mut u8 {
+    allocate_by(size, align, |layout| super::allocate(layout, CONFIG))
+}
+
+#[inline(always)]
+fn allocate_by(size: usize, align: usize, source: impl FnOnce(Layout) -> *mut u8) -> *mut u8 {
     // SAFETY: it has just been allocated.
-    unsafe { tagged(block, layout) }
+    layout_for(size, align).map_or(null_mut(), |layout| unsafe { tagged(source(layout), layout) })
+}
+
+/// Allocates a block of zeroes, or returns null.
+#[inline(always)]
+pub fn allocate_zeroed(size: usize) -> *mut u8 {
+    if size > TINY_MAX {
+        return allocate_by(size, ALIGN, |layout| super::allocate_zeroed(layout, CONFIG));
+    }
+    let block = allocate_or(size, |_| null_mut());
+    if !block.is_null() {
+        // SAFETY: the block is new, and this long.
+        unsafe { block.write_bytes(0, size) };
+    }
+    block
 }
 
 /// Allocates a block on one node, or returns null. `align` is a power of two.
 pub fn allocate_on(node: OnNode, size: usize, align: usize) -> *mut u8 {
-    let Some(layout) = layout_for(size, align) else {
-        return or_null(None);
-    };
-    // SAFETY: it has just been allocated.
-    unsafe { tagged(on_node::allocate(node.node(), layout, false), layout) }
+    allocate_by(size, align, |layout| on_node::allocate(node.node(), layout, false))
 }
 
 /// Frees a block.
@@ -242,13 +276,13 @@ pub unsafe fn usable_size(block: *mut u8) -> usize {
 #[inline]
 pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
     let Some(new) = layout_for(size, ALIGN) else {
-        return or_null(None);
+        return null_mut();
     };
     // SAFETY: as the caller promises. The copy is between two blocks at least that long.
     unsafe {
         let kind = Kind::of(block.addr());
         // Programs count on being able to shrink a block, however short memory is.
-        let unmoved = || if size <= kind.size() { block } else { or_null(None) };
+        let unmoved = || if size <= kind.size() { block } else { null_mut() };
         let moved = match (kind, Class::of(new)) {
             // A move that frees less than half of the block is not worth its copy.
             (Kind::Small(class), Some(to))
@@ -261,7 +295,7 @@ pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
                 let resized = tagged(super::resize_large(block.addr(), old, new, CONFIG), new);
                 return if resized.is_null() { unmoved() } else { resized };
             }
-            _ => allocate(size, ALIGN, false),
+            _ => allocate_or(size, |_| null_mut()),
         };
         if moved.is_null() {
             return unmoved();

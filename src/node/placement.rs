@@ -39,7 +39,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(placement: &Nodes) -> Self {
-        let known = Topology::SYSTEM.try_online().map(|_| Topology::SYSTEM.with_memory());
+        let known = Topology::SYSTEM.try_with_memory();
         let permitted = || numa::allowed_nodes().ok();
         let allowed = match known {
             Some(nodes) if nodes.len() == 1 => return Self::decide(nodes, None, &Nodes::Local),

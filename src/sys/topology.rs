@@ -71,7 +71,12 @@ impl<'a> Topology<'a> {
 
     /// The nodes that have memory; all of them, if the kernel does not say.
     pub fn with_memory(self) -> NodeSet {
-        list(format_args!("{}/{NODES}/has_memory", self.root)).unwrap_or_else(|| self.online())
+        self.try_with_memory().unwrap_or_else(|| self.online())
+    }
+
+    /// The same, if the kernel says anything of nodes.
+    pub fn try_with_memory(self) -> Option<NodeSet> {
+        list(format_args!("{}/{NODES}/has_memory", self.root)).or_else(|| self.try_online())
     }
 
     /// The CPUs that are online, if the kernel says.
