@@ -9,8 +9,9 @@ pub enum Role {
     Peer,
     /// A peer set up for large buffers as its manual advises.
     Tuned,
-    /// No competitor, but a variant of one workload, run in turn with the entrants for comparison.
-    Reference { of: &'static str, variant: &'static str },
+    /// No competitor, but run in turn with them for comparison: on these workloads, with this
+    /// suffix to their names.
+    Reference { of: &'static [&'static str], suffix: &'static str },
 }
 
 /// An allocator with its settings.
@@ -46,9 +47,12 @@ pub const ENTRANTS: &[Entrant] = &[
         env: &[("_RJEM_MALLOC_CONF", "thp:always,background_thread:true,oversize_threshold:0")],
         ..entrant("jemalloc-tuned", Role::Tuned)
     },
-    reference("reserved", OURS, "chunks", "chunks-reserved"),
-    reference("floor", "glibc", "chunks", "chunks-floor"),
-    reference("no-alloc", "glibc", "cached", "cached-no-alloc"),
+    reference("reserved", OURS, &["chunks"], "-reserved"),
+    reference("floor", "glibc", &["chunks", "paced"], "-floor"),
+    reference("no-alloc", "glibc", &["cached"], "-no-alloc"),
+    setting("no-helper", &[("NUMAHEAP_HELPER", "off")], &["chunks", "paced", "aged"]),
+    setting("dedicated", &[("NUMAHEAP_HELPER", "1")], &["paced", "aged", "medium-churn"]),
+    setting("no-prefault", &[("NUMAHEAP_PREFAULT", "off")], &["chunks", "untouched"]),
 ];
 
 const fn entrant(name: &'static str, role: Role) -> Entrant {
@@ -58,20 +62,30 @@ const fn entrant(name: &'static str, role: Role) -> Entrant {
 const fn reference(
     name: &'static str,
     allocator: &'static str,
-    of: &'static str,
-    variant: &'static str,
+    of: &'static [&'static str],
+    suffix: &'static str,
 ) -> Entrant {
-    Entrant { allocator, ..entrant(name, Role::Reference { of, variant }) }
+    Entrant { allocator, ..entrant(name, Role::Reference { of, suffix }) }
+}
+
+/// numaheap with other than its default settings.
+const fn setting(
+    name: &'static str,
+    env: &'static [(&'static str, &'static str)],
+    of: &'static [&'static str],
+) -> Entrant {
+    Entrant { env, ..reference(name, OURS, of, "") }
 }
 
 impl Entrant {
     /// The name under which this entrant's program runs `workload`, if it takes part.
-    pub fn runs(&self, workload: &Workload) -> Option<&'static str> {
-        match self.role {
-            Role::Ours | Role::Peer => Some(workload.name),
-            Role::Tuned => matches!(workload.group, Large | Idle).then_some(workload.name),
-            Role::Reference { of, variant } => (of == workload.name).then_some(variant),
-        }
+    pub fn runs(&self, workload: &Workload) -> Option<String> {
+        let suffix = match self.role {
+            Role::Ours | Role::Peer => Some(""),
+            Role::Tuned => matches!(workload.group, Large | Idle).then_some(""),
+            Role::Reference { of, suffix } => of.contains(&workload.name).then_some(suffix),
+        };
+        suffix.map(|suffix| format!("{}{suffix}", workload.name))
     }
 
     /// Whether this is another allocator, tuned or not.
@@ -132,6 +146,7 @@ pub struct Workload {
 #[rustfmt::skip]
 pub const WORKLOADS: &[Workload] = &[
     workload("chunks",        Large,   1, "128 × 8 MiB, filled and kept"),
+    workload("paced",         Large,   1, "the same, with 3 ms of computing before each chunk"),
     workload("chunk-reuse",   Large,   1, "allocate and free 8 MiB"),
     workload("growing",       Large,   2, "growing vectors passed to consumers"),
     workload("buffers",       Large,   1, "1–48 MiB replaced at random"),
@@ -154,6 +169,7 @@ pub const WORKLOADS: &[Workload] = &[
     workload("cached",        Scaling, 1, "allocate and free 64 B"),
     workload("many-threads",  Memory,  1, "1,000 threads with a few blocks each"),
     workload("small-program", Memory,  1, "550 KiB held in small blocks"),
+    workload("untouched",     Memory,  1, "1,000 × 8 MiB that hold a few bytes each"),
     workload("idle",          Idle,    1, "15 s after 2 GiB is freed"),
 ];
 
@@ -179,7 +195,7 @@ impl Workload {
     pub fn bytes_needed(&self, threads: usize) -> usize {
         let mebibytes = match (self.group, self.name) {
             (Idle, _) => 2250,
-            (_, "chunks") => 1280,
+            (_, "chunks" | "paced") => 1280,
             (_, "buffers") => 1152 * threads,
             (_, "growing" | "aged" | "rayon") => 256 * threads,
             _ => 96 * threads,

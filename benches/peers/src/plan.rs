@@ -75,7 +75,7 @@ impl Contest {
     }
 
     fn job(&self, entrant: &Entrant, latency: bool) -> Job {
-        let name = entrant.runs(self.workload).map(String::from);
+        let name = entrant.runs(self.workload);
         let threads = self.setting.map(|setting| setting.threads.to_string());
         let env = entrant.env.iter();
         Job {

@@ -92,24 +92,22 @@ fn means(title: String, rows: &[&Row]) -> Option<Table> {
 
 fn references(results: &Results) -> Option<Table> {
     let mut rows = Vec::new();
-    for entrant in ENTRANTS {
-        let Role::Reference { variant, .. } = entrant.role else {
-            continue;
-        };
-        rows.extend(results.rows.iter().filter_map(|row| {
-            Some(vec![
-                format!("{variant}: {}", row.setting?),
-                duration(row.get(entrant.name, SECONDS)?) + &spread(row, entrant.name),
-                count(row.get(entrant.name, FAULTS)?),
-            ])
+    for entrant in ENTRANTS.iter().filter(|e| matches!(e.role, Role::Reference { .. })) {
+        rows.extend(results.rows.iter().filter(|row| row.has(entrant.name)).map(|row| {
+            let figure = |name, show: fn(f64) -> String| row.get(entrant.name, name).map(show);
+            let setting = row.setting.map(|setting| format!(", {setting}")).unwrap_or_default();
+            let cells = [
+                Some(format!("{}: {}{setting}", entrant.name, row.workload)),
+                figure(SECONDS, duration).map(|time| time + &spread(row, entrant.name)),
+                row.ratio(entrant.name, OURS, SECONDS).map(ratio),
+                figure(FAULTS, count),
+                figure(PEAK, mebibytes),
+            ];
+            cells.map(Option::unwrap_or_default).into()
         }));
     }
-    Table {
-        title: "References".into(),
-        header: ["variant", "time", "faults"].map(String::from).into(),
-        rows,
-    }
-    .pruned(1)
+    let header = ["reference", "time", "over numaheap's", "faults", "peak MiB"];
+    Table { title: "References".into(), header: header.map(String::from).into(), rows }.pruned(1)
 }
 
 fn memory(results: &Results) -> Option<Table> {
@@ -121,6 +119,7 @@ fn memory(results: &Results) -> Option<Table> {
         medians("many-threads", "peak MiB", PEAK, mebibytes),
         medians("small-program", "anonymous MiB", ANONYMOUS, mebibytes),
         medians("small-program", "threads", THREADS, count),
+        medians("untouched", "peak MiB", PEAK, mebibytes),
         medians("idle", "resident MiB (one run)", RESIDENT, mebibytes),
     ];
     by_allocator("Memory alone".into(), &["workload"], lines)

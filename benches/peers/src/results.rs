@@ -12,6 +12,7 @@ use crate::programs::Lto;
 pub const SECONDS: &str = "seconds";
 pub const FAULTS: &str = "faults";
 pub const FILL_FAULTS: &str = "fill_faults";
+pub const WORKER_FAULTS: &str = "worker_faults";
 pub const P999: &str = "p999_seconds";
 pub const PEAK: &str = "peak_bytes";
 pub const RESIDENT: &str = "resident_bytes";

@@ -48,6 +48,8 @@ pub enum Figure {
     Of(&'static str, OfRow),
     /// From one timed workload, run on at least 16 threads with a core for each.
     Wide(&'static str, OfRow),
+    /// From one timed workload, run on one thread with a core to spare.
+    Alone(&'static str, OfRow),
     /// From one workload that measures memory alone.
     Memory(&'static str, OfRow),
     /// The geometric mean over groups of workloads.
@@ -71,6 +73,9 @@ pub const TARGETS: &[Target] = &[
     target("chunks: faults", Under(1000.0), Of("chunks", |r| r.get(OURS, FAULTS))),
     target("chunks after reserve: time / floor", AtMost(1.1), Of("chunks", |r| r.ratio("reserved", "floor", SECONDS))),
     target("chunks after reserve: faults on chunks", AtMost(0.0), Of("chunks", |r| r.get("reserved", FILL_FAULTS))),
+    target("chunks: time / the same with no helper", LEVEL, Of("chunks", |r| r.ratio(OURS, "no-helper", SECONDS))),
+    target("paced: time / floor", AtMost(1.25), Alone("paced", |r| r.ratio(OURS, "floor", SECONDS))),
+    target("paced: the worker's faults", Under(100.0), Alone("paced", |r| r.get(OURS, WORKER_FAULTS))),
     target("chunk-reuse: speed-up over the best peer", AtLeast(3.0), Of("chunk-reuse", speed_up)),
     target("chunk-reuse: the same, further aim", AtLeast(5.0), Of("chunk-reuse", speed_up)),
     target("growing: speed-up over the best peer", AtLeast(1.0), Of("growing", speed_up)),
@@ -127,6 +132,9 @@ impl Figure {
                 figure(results.row(workload, setting)?)
             }
             (Wide(workload, figure), Some(s)) if (16..=results.cores).contains(&s.threads) => {
+                figure(results.row(workload, setting)?)
+            }
+            (Alone(workload, figure), Some(s)) if s.threads == 1 && results.cores > 1 => {
                 figure(results.row(workload, setting)?)
             }
             (Mean(groups, figure), Some(s)) => geometric_mean(&results.rows(s, groups), figure),

@@ -1,5 +1,6 @@
 //! Workloads that measure memory alone. Each fixes its own number of threads.
 
+use std::hint::black_box;
 use std::sync::Barrier;
 use std::time::Duration;
 use std::{iter, thread};
@@ -28,6 +29,17 @@ pub fn small_program(run: &mut Run) -> Checksum {
     let blocks = hold(550 * KIB, || Block::random(&mut rng, 16, KIB));
     run.note_footprint();
     blocks.iter().map(Block::read).collect()
+}
+
+/// A thousand buffers of 8 MiB hold a few bytes each: the worst case for prefaulting.
+pub fn untouched(_: &mut Run) -> Checksum {
+    let buffer = |index: usize| {
+        let mut buffer = Vec::with_capacity(8 * MIB);
+        buffer.extend(index.to_le_bytes());
+        buffer
+    };
+    let buffers = black_box(Vec::from_iter((0..1000).map(buffer)));
+    buffers.iter().map(|buffer| usize::from(buffer[0])).collect()
 }
 
 /// The program frees 2 GiB, half in 8 MiB chunks and half in blocks of up to 64 KiB, and sleeps

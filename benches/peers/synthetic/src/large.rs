@@ -2,6 +2,8 @@
 
 use std::hint::black_box;
 use std::mem::{self, MaybeUninit};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
 use fastrand::Rng;
@@ -18,7 +20,11 @@ type Chunk<'a> = &'a mut [MaybeUninit<u8>];
 
 /// The threads allocate 128 chunks of 8 MiB between them, fill them and keep them.
 pub fn chunks(run: &mut Run) -> Checksum {
-    fill_chunks(run, |_| Box::leak(Box::new_uninit_slice(CHUNK)))
+    fill_chunks(run, fresh_chunk)
+}
+
+fn fresh_chunk(_index: usize) -> Chunk<'static> {
+    Box::leak(Box::new_uninit_slice(CHUNK))
 }
 
 /// The same, after the allocator was asked to prefault the gigabyte.
@@ -29,6 +35,24 @@ pub fn chunks_reserved(run: &mut Run) -> Checksum {
 
 /// The same filling with no allocator, of huge pages that are already resident.
 pub fn chunks_floor(run: &mut Run) -> Checksum {
+    let chunk = resident_chunks(run);
+    fill_chunks(run, chunk)
+}
+
+/// The same, but each thread computes for 3 ms before each chunk. Only the time that it spends on
+/// allocating and filling counts.
+pub fn paced(run: &mut Run) -> Checksum {
+    fill_paced(run, fresh_chunk)
+}
+
+/// That with no allocator.
+pub fn paced_floor(run: &mut Run) -> Checksum {
+    let chunk = resident_chunks(run);
+    fill_paced(run, chunk)
+}
+
+/// Gives out each chunk of a gigabyte of resident huge pages, once.
+fn resident_chunks(run: &mut Run) -> impl Fn(usize) -> Chunk<'static> + Sync + use<> {
     // One chunk more, so that the first can be aligned to any huge page up to its own size.
     let len = (CHUNKS + 1) * CHUNK;
     let access = libc::PROT_READ | libc::PROT_WRITE;
@@ -40,32 +64,60 @@ pub fn chunks_floor(run: &mut Run) -> Checksum {
         libc::madvise(base, len, libc::MADV_HUGEPAGE);
         base.expose_provenance().next_multiple_of(CHUNK)
     };
-    let chunk = |index: usize| -> Chunk<'static> {
+    let chunk = move |index: usize| -> Chunk<'static> {
         let start = ptr::with_exposed_provenance_mut(base + index * CHUNK);
         // SAFETY: the chunk lies in the mapping, which stays. Each pass takes an index once, and
         // the slices of the first pass are dead before the second begins.
         unsafe { slice::from_raw_parts_mut(start, CHUNK) }
     };
-    // The first pass makes the pages resident; the second replaces its figures.
+    // This pass makes the pages resident. The caller's replaces its figures.
     fill_chunks(run, chunk);
-    fill_chunks(run, chunk)
+    chunk
+}
+
+fn fill_paced(run: &mut Run, get: impl Fn(usize) -> Chunk<'static> + Sync) -> Checksum {
+    let spent = Mutex::new((Duration::ZERO, 0));
+    let fill = |index: usize| {
+        let computing = Instant::now();
+        while computing.elapsed() < Duration::from_millis(3) {}
+        let (before, start) = (faults(libc::RUSAGE_THREAD), Instant::now());
+        let chunk = black_box(get(index));
+        chunk.fill(MaybeUninit::new(index as u8 + 1));
+        let (time, faults) = (start.elapsed(), faults(libc::RUSAGE_THREAD) - before);
+        let mut spent = spent.lock().unwrap();
+        *spent = (spent.0 + time, spent.1 + faults);
+        chunk
+    };
+    let filled = on_each_chunk(run, fill);
+    let (time, faults) = spent.into_inner().unwrap();
+    run.note("seconds", time.as_secs_f64() / run.threads as f64);
+    run.note("worker_faults", faults as f64);
+    read_back(filled.iter())
 }
 
 fn fill_chunks(run: &mut Run, get: impl Fn(usize) -> Chunk<'static> + Sync) -> Checksum {
-    let threads = run.threads;
     let fill = |index: usize| {
         let chunk = get(index);
         let before = faults(libc::RUSAGE_THREAD);
         chunk.fill(MaybeUninit::new(index as u8 + 1));
         (black_box(chunk), faults(libc::RUSAGE_THREAD) - before)
     };
-    let filled: Vec<Vec<(Chunk, usize)>> = run.timed(|| {
-        in_parallel(0..threads, |first| (first..CHUNKS).step_by(threads).map(fill).collect())
-    });
-    let filled = || filled.iter().flatten();
-    let faults: usize = filled().map(|(_, faults)| faults).sum();
+    let filled = on_each_chunk(run, fill);
+    let faults: usize = filled.iter().map(|(_, faults)| faults).sum();
     run.note("fill_faults", faults as f64);
-    let bytes = filled().flat_map(|(chunk, _)| chunk.iter().step_by(16 * PAGE));
+    read_back(filled.iter().map(|(chunk, _)| chunk))
+}
+
+/// Times `work` on every chunk's index, shared out among the threads.
+fn on_each_chunk<T: Send>(run: &mut Run, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    let threads = run.threads;
+    let share = |first: usize| Vec::from_iter((first..CHUNKS).step_by(threads).map(&work));
+    let shares: Vec<Vec<T>> = run.timed(|| in_parallel(0..threads, share));
+    shares.into_iter().flatten().collect()
+}
+
+fn read_back<'a>(chunks: impl Iterator<Item = &'a Chunk<'static>>) -> Checksum {
+    let bytes = chunks.flat_map(|chunk| chunk.iter().step_by(16 * PAGE));
     // SAFETY: every byte was filled.
     let read = |byte: &MaybeUninit<u8>| usize::from(unsafe { byte.assume_init() });
     bytes.map(read).collect()

@@ -22,6 +22,8 @@ pub const WORKLOADS: &[Workload] = &[
     ("chunks", large::chunks),
     ("chunks-reserved", large::chunks_reserved),
     ("chunks-floor", large::chunks_floor),
+    ("paced", large::paced),
+    ("paced-floor", large::paced_floor),
     ("chunk-reuse", large::chunk_reuse),
     ("growing", large::growing),
     ("buffers", large::buffers),
@@ -38,6 +40,7 @@ pub const WORKLOADS: &[Workload] = &[
     ("false-passive", sharing::false_passive),
     ("many-threads", footprint::many_threads),
     ("small-program", footprint::small_program),
+    ("untouched", footprint::untouched),
     ("idle", footprint::idle),
 ];
 
