@@ -119,6 +119,14 @@ pub mod node {
         pub fn shards_of_threads(&self) -> impl Iterator<Item = &'static shard::Shard> {
             [world().shard].into_iter()
         }
+
+        pub fn release_spares(&self) -> bool {
+            false
+        }
+
+        pub fn spare_bytes(&self) -> usize {
+            0
+        }
     }
 
     pub struct Run(usize);
