@@ -249,7 +249,10 @@ fn reserve_here(requested: usize) -> Result<(), Error> {
 }
 
 pub fn trim() {
-    setup::ensure_from_outside();
+    // There is nothing to give back yet, and the options are the first allocation's to choose.
+    if !setup::is_ready() {
+        return;
+    }
     #[cfg(feature = "checked")]
     crate::checked::trim();
     sampler::trim();

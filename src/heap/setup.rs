@@ -14,8 +14,13 @@ static IS_READY: AtomicBool = AtomicBool::new(false);
 static SETTING_UP: Lock<()> = Lock::with_state(AtomicU32::new(0));
 
 #[inline]
+pub fn is_ready() -> bool {
+    IS_READY.load(Acquire)
+}
+
+#[inline]
 pub fn ensure(config: &Config) {
-    if !IS_READY.load(Acquire) {
+    if !is_ready() {
         set_up(config);
     }
 }
@@ -23,7 +28,7 @@ pub fn ensure(config: &Config) {
 /// For calls that do not come through a handle. If a handle is the global allocator, its `Config`
 /// must be the one that counts, so it gets the chance to be first.
 pub fn ensure_from_outside() {
-    if !IS_READY.load(Acquire) {
+    if !is_ready() {
         let mut probe = Vec::<u8>::new();
         _ = probe.try_reserve(1);
         core::hint::black_box(probe);
@@ -48,7 +53,7 @@ pub fn watch_forks() {
 fn set_up(config: &Config) {
     watch_forks();
     let _guard = SETTING_UP.lock();
-    if IS_READY.load(Acquire) {
+    if is_ready() {
         return;
     }
     let options = &settings::decide(config).options;
@@ -103,7 +108,7 @@ static AT_EXIT: extern "C" fn() = at_exit;
 extern "C" fn at_exit() {
     #[cfg(feature = "checked")]
     crate::checked::inspect_everything();
-    if IS_READY.load(Acquire) && settings::settings().options.stats {
+    if is_ready() && settings::settings().options.stats {
         stderr::restore();
         stderr::text(format_args!("{}\n", super::stats()));
     }
