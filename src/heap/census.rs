@@ -12,7 +12,6 @@ use crate::thread::life::caches;
 use core::sync::atomic::Ordering::Relaxed;
 
 pub fn stats() -> Stats {
-    super::setup::ensure_from_outside();
     let mut stats = Stats::default();
     let mut held = 0;
     for arena in Arena::all() {
