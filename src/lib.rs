@@ -69,6 +69,8 @@ mod heap;
 mod heap;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod helper;
+#[cfg(doctest)]
+mod manual;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod node;
 #[cfg(feature = "allocator-api2")]
