@@ -88,6 +88,8 @@ impl Block {
     /// # Safety
     /// It is the caller's, and is not used again.
     pub unsafe fn release(self) {
+        // It may be a small one from `OnNode`, whose sample `heap::free` would not look for.
+        heap::sampler::freeing(self.address);
         // SAFETY: as the caller promises, and that is the layout which the heap was given.
         unsafe { heap::free(pointer(self.address), self.padded()) }
     }
