@@ -22,8 +22,8 @@ const FEWEST_BLOCKS: usize = 2;
 /// Blocks up to this size go home in batches, and larger ones singly.
 pub const OUTBOUND_SIZE_MAX: usize = 4 * KIB;
 
-/// The size of those batches.
-const OUTBOUND_BLOCKS: usize = 256;
+/// The size of those batches, which is also what a tray holds.
+pub const OUTBOUND_BLOCKS: usize = 256;
 
 /// What a shard keeps in spare spans.
 pub const SPARE_MAX: usize = 4 * MIB;

@@ -5,7 +5,9 @@ use crate::node::desk::announce_idle_memory;
 use crate::node::region::{Region, Tag};
 use crate::node::shard::{self, Client, Shard};
 use crate::node::{Arena, tray};
-use crate::policy::bins::{Miss, OUTBOUND_SIZE_MAX, flush_batch, next_capacity, refill_batch};
+use crate::policy::bins::{
+    Miss, OUTBOUND_BLOCKS, OUTBOUND_SIZE_MAX, flush_batch, next_capacity, refill_batch,
+};
 use crate::policy::class::Class;
 use crate::sys::{memory, sync};
 use crate::thread::bin::Bin;
@@ -111,6 +113,26 @@ pub unsafe fn free_direct(block: usize) {
         let from = Arena::current().unwrap_or(Region::of(block).arena);
         shard::send_home(&[AtomicUsize::new(block)], from);
     }
+}
+
+/// Frees the `surplus` of a bin of `class`. A dedicated helper gets as much of it as its trays hold.
+///
+/// # Safety
+/// The blocks are the caller's to free, and leave a bin of a cache that draws on `shard`.
+#[inline]
+unsafe fn shed(mut surplus: &[AtomicUsize], class: Class, shard: &Shard, arena: &Arena) {
+    // Only the bins of smaller blocks hold none but the shard's own.
+    if let Some(trays) = shard.served_trays(arena).filter(|_| class.size() <= OUTBOUND_SIZE_MAX) {
+        for batch in surplus.chunks(OUTBOUND_BLOCKS) {
+            // SAFETY: as the caller promises.
+            if !unsafe { trays.hand_over(batch, batch.len() * class.size(), arena) } {
+                break;
+            }
+            surplus = &surplus[batch.len()..];
+        }
+    }
+    // SAFETY: as the caller promises, and no tray has taken these.
+    unsafe { shard::send_home(surplus, arena) };
 }
 
 /// Frees the stacks of a cache's bins.
@@ -235,14 +257,7 @@ impl Cache {
                     self.delivered.add(self.bytes_in(bin, None) as u64);
                     tray::post_home(oldest, arena);
                 } else {
-                    // Only the bins of smaller blocks hold none but the shard's own.
-                    let trays =
-                        shard.served_trays(arena).filter(|_| class.size() <= OUTBOUND_SIZE_MAX);
-                    if !trays.is_some_and(|trays| {
-                        trays.hand_over(oldest, oldest.len() * class.size(), arena)
-                    }) {
-                        shard::send_home(oldest, arena);
-                    }
+                    shed(oldest, class, shard, arena);
                 }
                 bin.keep(oldest.len()..len);
             }
@@ -283,5 +298,45 @@ impl Cache {
         }
         announce_idle_memory();
         Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::heap;
+    use crate::options::{Config, Helper};
+    use crate::sys::ids::CpuSet;
+    use crate::sys::{numa, thread};
+
+    /// The test plays a dedicated helper that is slow to come.
+    #[test]
+    fn a_bin_of_any_capacity_leaves_its_surplus_to_a_dedicated_helper() {
+        const CONFIG: &Config = &Config::new().helper(Helper::Off);
+        // A thread that moved to another node would empty its bins.
+        let cpu = numa::current_cpu().unwrap_or(0).to_string();
+        _ = thread::set_affinity(&CpuSet::parse(&cpu).unwrap());
+        for size in [16, 64, 200, 1024] {
+            let layout = Layout::from_size_align(size, 8).unwrap();
+            let class = Class::of(layout).unwrap();
+            let most = next_capacity(Some(class), usize::MAX / 2, Miss::Full, true);
+            let mut blocks: Vec<_> = (0..=most).map(|_| heap::allocate(layout, CONFIG)).collect();
+            if sync::heavy_fence_refused() {
+                return eprintln!("skipped: without membarrier, bins stay small");
+            }
+            let cache = Cache::attached().unwrap();
+            let (arena, bin) = (cache.arena().unwrap(), cache.bin(class));
+            // SAFETY: each block is freed once, with its layout.
+            let mut free_one = || unsafe { heap::free(blocks.pop().unwrap(), layout) };
+            while bin.len() < most {
+                free_one();
+            }
+            arena.run_errands();
+            arena.desk.takes_errands.store(true, Relaxed);
+            free_one();
+            arena.desk.takes_errands.store(false, Relaxed);
+            assert_eq!(arena.bytes_on_trays(), flush_batch(most) * class.size(), "size {size}");
+            assert!(arena.run_errands() && arena.bytes_on_trays() == 0);
+        }
     }
 }
