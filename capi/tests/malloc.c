@@ -48,9 +48,45 @@ static void every_function_is_replaced(void) {
 }
 
 /* A process's first blocks share a few classes, and so may be longer than later ones. */
+static void use_first_blocks(size_t size) {
+    unsigned char *blocks[4];
+    for (size_t alignment = 16; alignment <= 4 * KIB; alignment *= 4) {
+        blocks[0] = malloc(size), blocks[1] = calloc(1, size), blocks[2] = realloc(NULL, size);
+        CHECK(is_all(blocks[1], 0, size) && is_aligned(blocks[3] = aligned_alloc(alignment, size), alignment));
+        for (size_t i = 0; i < COUNT(blocks); i++) {
+            CHECK(is_aligned(blocks[i], 16) && malloc_usable_size(blocks[i]) >= size);
+            memset(blocks[i], i + 1, malloc_usable_size(blocks[i]));
+        }
+        for (size_t i = 0; i < COUNT(blocks); i++) CHECK(is_all(blocks[i], i + 1, malloc_usable_size(blocks[i])));
+        size_t usable = malloc_usable_size(blocks[1]);
+        CHECK((blocks[1] = realloc(blocks[1], 3 * usable)) && is_all(blocks[1], 2, usable));
+        CHECK((blocks[2] = realloc(blocks[2], size / 2 + 1)) && is_all(blocks[2], 3, size / 2 + 1));
+        free_sized(blocks[0], size);
+        free_sized(blocks[1], 3 * usable);
+        free_sized(blocks[2], size / 2 + 1);
+        free_aligned_sized(blocks[3], alignment, size);
+    }
+}
+
+/* Each size has a child, in which its blocks are among the first. */
+static void the_first_blocks_are_blocks_like_any_other(void) {
+    for (size_t size = 1; size <= KIB; size += 8 + size / 4) {
+        pid_t child = fork();
+        if (child == 0) {
+            uint64_t before = stats().live;
+            use_first_blocks(size);
+            /* A block that was freed as one of another class would be counted as such. */
+            CHECK(stats().live == before);
+            _exit(0);
+        }
+        CHECK(ends_well(child));
+    }
+}
+
 static void only_the_first_blocks_are_rounded_up_far(void) {
     void *blocks[1000];
     size_t total = 0;
+    numaheap_stats_t before = stats();
     for (size_t i = 0; i < COUNT(blocks); i++) {
         size_t usable = malloc_usable_size(blocks[i] = calloc(1, 16));
         CHECK(usable >= 16 && is_all(blocks[i], 0, 16));
@@ -58,6 +94,8 @@ static void only_the_first_blocks_are_rounded_up_far(void) {
         total += usable;
     }
     CHECK(total < COUNT(blocks) * 16 + 17 * KIB);
+    uint64_t calls = stats().small_hits + stats().small_misses - before.small_hits - before.small_misses;
+    CHECK(calls >= COUNT(blocks) - 2 && calls <= COUNT(blocks));
     for (size_t i = 0; i < COUNT(blocks); i++) {
         CHECK(is_all(blocks[i], i % 256, malloc_usable_size(blocks[i])));
         free(blocks[i]);
@@ -260,6 +298,7 @@ static void blocks_pass_between_threads(void) {
 int main(void) {
     void (*tests[])(void) = {
         every_function_is_replaced,
+        the_first_blocks_are_blocks_like_any_other,
         only_the_first_blocks_are_rounded_up_far,
         empty_blocks_are_distinct,
         null_is_accepted,

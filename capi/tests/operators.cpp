@@ -109,6 +109,13 @@ static void throws_when_not_even_the_exception_fits() {
     }
 }
 
+// A process's first blocks may be of a larger class than the size that `delete` is given.
+static void frees_one_of_the_first_blocks(const Form &form) {
+    uint64_t before = live();
+    form.release(form.allocate(24), 24);
+    CHECK(live() == before);
+}
+
 extern "C" void test_operators() {
     for (const char *name : {"_Znwm", "_Znam", "_ZdlPv", "_ZdlPvm", "_ZnwmSt11align_val_t", "_ZnwmRKSt9nothrow_t"}) {
         CHECK(is_ours(name));
@@ -122,5 +129,6 @@ extern "C" void test_operators() {
 }
 
 int main() {
+    for (const Form &form : forms) frees_one_of_the_first_blocks(form);
     test_operators();
 }

@@ -133,7 +133,7 @@ pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mu
         let block = unsafe {
             match early_stand_in(class) {
                 Some(stand_in) => {
-                    small::retreat(class);
+                    small::withdraw(class);
                     super::allocate_small(stand_in, CONFIG)
                 }
                 None => super::refill(class, CONFIG),

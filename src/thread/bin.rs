@@ -72,6 +72,12 @@ impl Bin {
         top >> COUNT_SHIFT == 0
     }
 
+    /// Undoes a pop that failed, and its count too.
+    #[cfg(all(feature = "internal-capi", not(feature = "checked")))]
+    pub fn withdraw(&self) {
+        self.top.store(self.top.load(Relaxed).wrapping_sub(POP), Release);
+    }
+
     /// Makes this lap end after `pops` more, from one to [`LAP`]. Returns how far that has moved the
     /// count of pops on, wrapping. Only the owner calls this.
     #[cfg(feature = "profile")]

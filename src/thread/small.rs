@@ -37,6 +37,17 @@ pub unsafe fn retreat(class: Class) {
     }
 }
 
+/// Does for [`retreat`] when another class is to serve the call, which is then counted there.
+///
+/// # Safety
+/// As for [`retreat`].
+#[cfg(all(feature = "internal-capi", not(feature = "checked")))]
+pub unsafe fn withdraw(class: Class) {
+    if let Some(cache) = Cache::attached() {
+        cache.bin(class).withdraw();
+    }
+}
+
 /// Puts a block of this thread's own shard in its bin, if there is room.
 ///
 /// # Safety
