@@ -102,6 +102,8 @@ fn a_program_that_cannot_start_gets_the_shells_status() {
     fs::write(folder.join("data"), "").unwrap();
     for (program, status, reason) in [
         ("no-such-program", 127, "\"no-such-program\" is not on PATH"),
+        ("data", 127, "write ./data"),
+        ("NUMAHEAP_STATS=1", 127, "set variables before `numaheap run`"),
         ("./absent", 127, "No such file"),
         ("./data", 126, "Permission denied"),
     ] {

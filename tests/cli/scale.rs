@@ -84,6 +84,27 @@ fn values_read_as_people_type_them() {
     assert!(text.contains("[2/2] pipeline") && text.contains("4 threads"));
 }
 
+/// The refusal names the total, so no large run is needed.
+#[test]
+fn the_default_total_has_work_for_every_thread() {
+    let mut command = numaheap(&["scale", "--chunk=1T", "--threads=1,200"]);
+    refuses(&mut command, 1, "--total 800 TiB does not fit");
+}
+
+#[test]
+fn threads_with_no_work_are_pointed_out() {
+    for (workload, total, is_idle) in [
+        ("chunks", "3M", true),
+        ("chunks", "4M", false),
+        ("pipeline", "1M", true),
+        ("pipeline", "2M", false),
+    ] {
+        let mut command = numaheap(&["scale", "--chunk=1M", "--runs=1", "--threads=4"]);
+        let text = succeeds(command.args(["--workload", workload, "--total", total]));
+        assert_eq!(text.contains("Some threads get no chunk"), is_idle, "{text}");
+    }
+}
+
 #[test]
 fn mistakes_are_refused_before_any_work() {
     for (arguments, status, reason) in [
@@ -99,6 +120,7 @@ fn mistakes_are_refused_before_any_work() {
         (&["--threads", "8192"], 2, "from 1 to 8191"),
         (&["--workload", "all"], 2, "chunks or pipeline"),
         (&["--total=8M", "--svg=/dev/null/a"], 1, "can't write"),
+        (&["--total=8M", "--json", "-"], 1, "name a file"),
         (&["--total=8M", "--svg=a", "--json=a"], 1, "the same file"),
     ] {
         refuses(numaheap(&["scale"]).args(arguments), status, reason);

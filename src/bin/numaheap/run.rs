@@ -47,7 +47,7 @@ pub fn main(arguments: &Arguments) -> (Box<dyn Error>, u8) {
         Ok(program) => program,
         // Starting it will fail, and say why.
         Err(_) if name.as_bytes().contains(&b'/') => name.into(),
-        Err(_) => return (format!("{name:?} is not on PATH").into(), NOT_FOUND),
+        Err(_) => return (format!("{name:?} is not on PATH{}", hint(name)).into(), NOT_FOUND),
     };
     let library = find_library(arguments.library.as_deref());
     let preload = match library.and_then(|library| preload_for(&program, &library)) {
@@ -65,6 +65,17 @@ pub fn main(arguments: &Arguments) -> (Box<dyn Error>, u8) {
         _ => (error.to_string(), NOT_EXECUTABLE),
     };
     (format!("can't run {name:?}: {reason}").into(), status)
+}
+
+/// What the user may have meant by a name that is not on `PATH`.
+fn hint(name: &OsStr) -> String {
+    if Path::new(name).is_file() {
+        format!("; for the file in this folder, write ./{}", name.to_string_lossy())
+    } else if name.as_bytes().contains(&b'=') {
+        "; set variables before `numaheap run`, not after it".into()
+    } else {
+        String::new()
+    }
 }
 
 /// An absolute path, since the program and its children may change directory.

@@ -17,14 +17,20 @@ use machine::{Machine, Step};
 const NO_NUMACTL: &str = "numactl is needed to choose among this machine's nodes, and is not on \
     PATH; install it with `sudo apt install numactl` or `sudo dnf install numactl`";
 
+/// Without `--total`, a run has this much, or more if that gives a thread too few chunks.
+const DEFAULT_TOTAL: usize = 1 << 30;
+
+/// With fewer, the time is mostly that of starting threads and of uneven shares.
+const DEFAULT_CHUNKS_PER_THREAD: usize = 4;
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The size of one buffer, at least 64K
     #[arg(long, value_name = "SIZE", default_value = "8M", value_parser = values::size)]
     chunk: usize,
-    /// The size of all the buffers of a run together
-    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = values::size)]
-    total: usize,
+    /// The size of all the buffers of a run together [default: 1G, or 4 chunks for each thread]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    total: Option<usize>,
     /// How often each method runs at each step, 1 to 1000
     #[arg(long, value_name = "COUNT", default_value = "5", value_parser = values::runs)]
     runs: usize,
@@ -52,7 +58,9 @@ struct Measured {
 
 pub fn main(arguments: &Arguments) -> Result<()> {
     let machine = Machine::read()?;
-    let plan = plan(arguments, &machine.steps(arguments.threads.as_ref()))?;
+    let steps = machine.steps(arguments.threads.as_ref());
+    let total = arguments.total.unwrap_or_else(|| default_total(arguments.chunk, &steps));
+    let plan = plan(arguments, total, &steps)?;
     if plan.iter().any(|(_, contest)| contest.nodes.is_some()) && which::which("numactl").is_err() {
         return Err(NO_NUMACTL.into());
     }
@@ -63,7 +71,11 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         check_writable(path)?;
     }
 
-    let heading = heading(arguments, &machine);
+    let (count, mut caveats) = (total / arguments.chunk, bench::caveats());
+    if plan.iter().any(|(_, contest)| leaves_threads_idle(contest.work)) {
+        caveats.push("Some threads get no chunk, and do nothing: raise --total.".into());
+    }
+    let heading = [&heading(arguments, count, &machine)[..], &caveats].concat();
     println!("{}", heading.join("\n"));
     let (mut results, steps) = (Vec::new(), plan.len());
     for (index, (label, contest)) in plan.into_iter().enumerate() {
@@ -75,7 +87,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     }
 
     if let Some(path) = &arguments.json {
-        let text = format!("{:#}\n", to_json(arguments, &machine, &results));
+        let text = format!("{:#}\n", to_json(arguments, count, &machine, &caveats, &results));
         fs::write(path, text).map_err(|error| cannot_write(path, &error))?;
     }
     if let Some(path) = &arguments.svg {
@@ -85,9 +97,21 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
+fn default_total(chunk: usize, steps: &[Step]) -> usize {
+    let threads = steps.iter().map(|step| step.threads).max().unwrap_or(1);
+    chunk.saturating_mul(DEFAULT_CHUNKS_PER_THREAD * threads).max(DEFAULT_TOTAL)
+}
+
+fn leaves_threads_idle(work: Work) -> bool {
+    match work.workload {
+        Workload::Chunks => work.count < work.workers(),
+        Workload::Pipeline => work.count < work.workers() / 2,
+    }
+}
+
 /// Every contest with its label, once it is known that all of them fit.
-fn plan(arguments: &Arguments, steps: &[Step]) -> Result<Vec<(String, Contest)>> {
-    let (chunk, total) = (arguments.chunk, arguments.total);
+fn plan(arguments: &Arguments, total: usize, steps: &[Step]) -> Result<Vec<(String, Contest)>> {
+    let chunk = arguments.chunk;
     if total < chunk {
         let (total, chunk) = (Size(total), Size(chunk));
         return Err(format!("--total ({total}) is less than one --chunk ({chunk})").into());
@@ -124,6 +148,9 @@ fn methods(workload: Workload) -> &'static [Method] {
 
 /// Finds a mistyped path before the benchmark and not after it, and changes nothing.
 fn check_writable(path: &Path) -> Result<()> {
+    if path == Path::new("-") {
+        return Err("standard output has the tables, so `-` can't stand for it; name a file".into());
+    }
     let is_new = fs::symlink_metadata(path).is_err();
     let opened = OpenOptions::new().append(true).create(true).open(path);
     opened.map_err(|error| cannot_write(path, &error))?;
@@ -138,18 +165,22 @@ fn cannot_write(path: &Path, error: &std::io::Error) -> String {
 }
 
 /// What someone who sees only the posted table or chart needs to know.
-fn heading(arguments: &Arguments, machine: &Machine) -> Vec<String> {
-    let (count, chunk) = (arguments.total / arguments.chunk, Size(arguments.chunk));
+fn heading(arguments: &Arguments, count: usize, machine: &Machine) -> [String; 2] {
+    let chunk = Size(arguments.chunk);
     let (version, runs) = (env!("CARGO_PKG_VERSION"), machine::counted(arguments.runs, "run"));
-    let mut lines = vec![
+    [
         format!("numaheap {version}: {count} x {chunk}, median of {runs}, each in a fresh process"),
         machine.to_string(),
-    ];
-    lines.extend(bench::caveats());
-    lines
+    ]
 }
 
-fn to_json(arguments: &Arguments, machine: &Machine, results: &[Measured]) -> Value {
+fn to_json(
+    arguments: &Arguments,
+    count: usize,
+    machine: &Machine,
+    caveats: &[String],
+    results: &[Measured],
+) -> Value {
     let figures = |sample: &Sample| {
         json!({
             "ms": sample.millis,
@@ -176,8 +207,8 @@ fn to_json(arguments: &Arguments, machine: &Machine, results: &[Measured]) -> Va
         "version": env!("CARGO_PKG_VERSION"),
         "machine": machine.to_json(),
         "chunk_bytes": arguments.chunk,
-        "chunks": arguments.total / arguments.chunk,
-        "caveats": bench::caveats(),
+        "chunks": count,
+        "caveats": caveats,
         "results": rows.collect::<Vec<_>>(),
     })
 }
