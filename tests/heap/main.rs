@@ -5,22 +5,42 @@
 #![cfg(all(target_os = "linux", target_pointer_width = "64"))]
 
 mod bad_input;
-mod destructors;
-mod figures;
-mod footprint;
-mod fork;
-mod giving_back;
-mod growth;
-mod helper;
-mod limit;
 mod model;
-mod prefault;
-mod reuse;
-mod rlimits;
-mod sandbox;
 mod support;
-mod threads;
 mod variables;
+
+#[cfg(not(feature = "checked"))]
+mod destructors;
+#[cfg(not(feature = "checked"))]
+mod figures;
+#[cfg(not(feature = "checked"))]
+mod footprint;
+#[cfg(not(feature = "checked"))]
+mod fork;
+#[cfg(not(feature = "checked"))]
+mod giving_back;
+#[cfg(not(feature = "checked"))]
+mod growth;
+#[cfg(not(feature = "checked"))]
+mod helper;
+#[cfg(not(feature = "checked"))]
+mod limit;
+#[cfg(not(feature = "checked"))]
+mod prefault;
+#[cfg(not(feature = "checked"))]
+mod reuse;
+#[cfg(not(feature = "checked"))]
+mod rlimits;
+#[cfg(not(feature = "checked"))]
+mod sandbox;
+#[cfg(not(feature = "checked"))]
+mod threads;
 
 #[global_allocator]
 static HEAP: numaheap::NumaHeap = numaheap::NumaHeap::new();
+
+#[cfg(feature = "checked")]
+#[test]
+fn the_tests_that_judge_memory_and_faults() {
+    support::skip("checked mode pads blocks, writes to them and holds freed ones back");
+}

@@ -21,7 +21,8 @@ fn as_that_kernel(number: c_long, &[start, len, third, ..]: &[usize; 6]) -> Resu
     let start = if number == libc::SYS_mremap { third } else { start };
     // That kernel refuses such a start. It rounds a length up, into somebody else's memory.
     if ranged.contains(&number) || number == libc::SYS_mremap {
-        let is_of_real_mapping = number == libc::SYS_munmap && start > 1 << 46;
+        // Where the kernel chooses the place, what it rounds into is the mapping's own.
+        let is_of_real_mapping = start == 0 || (number == libc::SYS_munmap && start > 1 << 46);
         assert!(
             is_of_real_mapping || (start | len) % page == 0,
             "call {number} on {start:#x}, {len:#x}"
