@@ -96,6 +96,34 @@ impl State {
     }
 }
 
+/// One caller's wait for memory to come back.
+pub struct Wait {
+    patience: Duration,
+    began: Option<Instant>,
+    pause: Duration,
+}
+
+impl Wait {
+    pub fn new(patience: Duration) -> Self {
+        Self { patience, began: None, pause: PAUSES[0] }
+    }
+
+    /// Returns when it is time to look again, or false at once if the patience is spent.
+    pub fn pause(&mut self, pool: &Central) -> bool {
+        let first = self.began.is_none();
+        let waited = self.began.get_or_insert_with(Instant::now).elapsed();
+        let left = self.patience.saturating_sub(waited);
+        if left.is_zero() && !first {
+            return false;
+        }
+        let mut state = lock(&pool.state);
+        state.waits += u64::from(first);
+        drop(pool.wait(state, self.pause.min(left)));
+        self.pause = (self.pause * 2).min(PAUSES[1]);
+        true
+    }
+}
+
 impl Central {
     pub fn new(limits: Limits, pinner: Pinner) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
@@ -157,24 +185,17 @@ impl Central {
             return Ok(block);
         }
         let grace = if patience.is_zero() { GRACE } else { Duration::ZERO };
-        let mut began = None;
-        let mut pause = PAUSES[0];
+        let mut wait = Wait::new(patience);
         loop {
             let error = match self.find(size, cache.as_deref(), grace) {
                 Err(error) if error.kind() == ErrorKind::Exhausted => error,
                 result => return result,
             };
-            let first = began.is_none();
-            let left = patience.saturating_sub(began.get_or_insert_with(Instant::now).elapsed());
             if patience.is_zero() {
                 return Err(error);
-            } else if left.is_zero() && !first {
+            } else if !wait.pause(self) {
                 bail!(Exhausted, "timed out after {patience:?}: {error}");
             }
-            let mut state = lock(&self.state);
-            state.waits += u64::from(first);
-            drop(self.wait(state, pause.min(left)));
-            pause = (pause * 2).min(PAUSES[1]);
         }
     }
 

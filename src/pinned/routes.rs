@@ -16,8 +16,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 #[repr(align(128))]
 pub struct Route {
     pub lane: Lane<Block>,
-    /// How many staged copies hold a bounce buffer now.
-    pub staging: AtomicUsize,
+    /// How many times a staged copy has set out to take a bounce buffer, and has given up or back.
+    begun: AtomicUsize,
+    ended: AtomicUsize,
     id: StreamId,
     /// It grows only in an edit of the table, so a route that leaves gains no user.
     users: AtomicUsize,
@@ -26,6 +27,19 @@ pub struct Route {
 }
 
 impl Route {
+    /// Runs `attempt`, which may take a bounce buffer and then lets go of it.
+    pub fn staging<R>(&self, attempt: impl FnOnce() -> R) -> R {
+        struct Ending<'a>(&'a AtomicUsize);
+        impl Drop for Ending<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_add(1, Release);
+            }
+        }
+        self.begun.fetch_add(1, Relaxed);
+        let _ending = Ending(&self.ended);
+        attempt()
+    }
+
     /// Says that a user will release nothing more.
     pub fn leave(&self) {
         self.users.fetch_sub(1, Release);
@@ -66,7 +80,8 @@ impl Routes {
             let index = routes.iter().position(|it| it.id == id).unwrap_or_else(|| {
                 routes.push(Arc::new(Route {
                     lane: Lane::new(),
-                    staging: AtomicUsize::new(0),
+                    begun: AtomicUsize::new(0),
+                    ended: AtomicUsize::new(0),
                     id,
                     users: AtomicUsize::new(0),
                     sealer: Mutex::new(None),
@@ -127,9 +142,14 @@ impl Routes {
         self.0.read(|routes| routes.iter().map(|route| route.lane.pending()).sum())
     }
 
-    /// Whether some memory will come back without the program's doing anything.
-    pub fn are_busy(&self) -> bool {
-        let is_busy = |it: &Arc<Route>| it.staging.load(Acquire) > 0 || it.lane.pending() > 0;
-        self.0.read(|routes| routes.iter().any(is_busy))
+    /// How many attempts at staging there have been, unless one is under way or a buffer is behind a
+    /// stream. Either will bring memory back without the program's doing anything.
+    pub fn at_rest(&self) -> Option<usize> {
+        let add = |sum: usize, route: &Arc<Route>| {
+            let ended = route.ended.load(Acquire);
+            (route.lane.pending() == 0 && route.begun.load(Acquire) == ended)
+                .then_some(sum.wrapping_add(ended))
+        };
+        self.0.read(|routes| routes.iter().try_fold(0, add))
     }
 }

@@ -1,14 +1,16 @@
 //! The copies that a [`PinnedStream`] offers.
 
+use super::central::Wait;
 use super::device::Span;
 use super::error::{Bytes, bail};
 use super::pipeline::{self, Pipeline};
 use super::stats::Direction;
+use super::stream::Seat;
 use super::transfer::Loan;
 use super::{DeviceSource, DeviceTarget, Error, ErrorKind, PinnedBuf, PinnedStream, Transfer};
 use bytemuck::Pod;
 use std::slice;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// A copy makes do with a bounce buffer this small before it waits for a larger one.
 const SMALLEST_BOUNCE: usize = 64 << 10;
@@ -16,9 +18,6 @@ const SMALLEST_BOUNCE: usize = 64 << 10;
 /// How long a copy waits for others to give up their bounce buffers. It is for a stream that is
 /// stuck: a slow kernel should end well before.
 const PATIENCE: Duration = Duration::from_secs(60);
-
-/// How often such a copy makes sure that there are still others to wait for.
-const RECHECK: Duration = Duration::from_millis(10);
 
 /// # Copies
 ///
@@ -39,8 +38,9 @@ impl PinnedStream {
         self.check()?;
         target.write_with(self, |span| {
             same_length(size_of_val(source), span)?;
-            let bounce = self.bounce(span.len)?;
-            self.stage_up(bytemuck::cast_slice(source), span, bounce)?.release()
+            self.with_bounce(span.len, |bounce| {
+                self.stage_up(bytemuck::cast_slice(source), span, bounce)?.release()
+            })
         })
     }
 
@@ -92,8 +92,9 @@ impl PinnedStream {
         self.check()?;
         source.read_with(self, |span| {
             same_length(size_of_val(target), span)?;
-            let bounce = self.bounce(span.len)?;
-            self.stage_down(span, bytemuck::cast_slice_mut(target), bounce).map(drop)
+            self.with_bounce(span.len, |bounce| {
+                self.stage_down(span, bytemuck::cast_slice_mut(target), bounce).map(drop)
+            })
         })
     }
 
@@ -140,30 +141,32 @@ impl PinnedStream {
 }
 
 impl PinnedStream {
-    /// The best bounce buffer that the pool has for a copy of `len` bytes.
-    fn bounce(&self, len: usize) -> Result<PinnedBuf, Error> {
+    /// Runs `copy` with the best bounce buffer that the pool has for `len` bytes.
+    fn with_bounce(
+        &self,
+        len: usize,
+        mut copy: impl FnMut(PinnedBuf) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let Seat { pool, route, .. } = &*self.seat;
         let threads = pipeline::threads_for(len, || self.threads());
-        let mut len = pipeline::bounce_len(len, threads).min(self.seat.pool.limits.max);
-        while len > SMALLEST_BOUNCE {
-            match self.pool.alloc(len) {
-                Err(error) if is_shortage(&error) => len = (len / 2).max(SMALLEST_BOUNCE),
-                result => return result,
-            }
-        }
-        let (mut pause, mut began) = (Duration::ZERO, None);
+        let mut len = pipeline::bounce_len(len, threads).min(pool.limits.max);
+        let (mut wait, mut before) = (Wait::new(PATIENCE), None::<usize>);
         loop {
-            // Asked first, so that what comes back in between is found.
-            let worth_waiting = pause.is_zero() || self.seat.pool.routes.are_busy();
-            match self.pool.alloc_timeout(len, if worth_waiting { pause } else { Duration::ZERO }) {
-                Err(error) if error.kind() != ErrorKind::Exhausted => return Err(error),
-                Err(_)
-                    if worth_waiting
-                        && began.get_or_insert_with(Instant::now).elapsed() < PATIENCE =>
-                {
-                    pause = RECHECK;
-                }
-                result => return result,
+            let error = match route.staging(|| self.pool.alloc(len).map(&mut copy)) {
+                Ok(copied) => return copied,
+                Err(error) => error,
+            };
+            if len > SMALLEST_BOUNCE && is_shortage(&error) {
+                len = (len / 2).max(SMALLEST_BOUNCE);
+                continue;
             }
+            // If no other copy came between the two looks, the program itself holds the memory.
+            let was_alone =
+                before.is_some_and(|n| pool.routes.at_rest() == Some(n.wrapping_add(1)));
+            if error.kind() != ErrorKind::Exhausted || was_alone || !wait.pause(pool) {
+                return Err(error);
+            }
+            before = pool.routes.at_rest();
         }
     }
 

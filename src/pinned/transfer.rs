@@ -10,7 +10,6 @@ use super::stream::Seat;
 use super::{Error, PinnedBuf, PinnedStream};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::{fmt, mem, thread};
 
 /// A buffer that copies on one stream may be using.
@@ -23,9 +22,7 @@ pub(super) struct Loan<'a> {
 impl<'a> Loan<'a> {
     pub fn new(stream: &'a PinnedStream, buffer: PinnedBuf) -> Result<Self, Error> {
         let foreign_seat = buffer.block().map_or(Ok(None), |block| stream.foreign_seat(block))?;
-        let loan = Self { stream, foreign_seat, buffer };
-        loan.seat().route.staging.fetch_add(1, Relaxed);
-        Ok(loan)
+        Ok(Self { stream, foreign_seat, buffer })
     }
 
     pub fn bytes(&self) -> NonNull<[u8]> {
@@ -77,7 +74,6 @@ impl Drop for Loan<'_> {
         } else if let Some(block) = self.take().into_block() {
             self.seat().route.lane.push(block);
         }
-        self.seat().route.staging.fetch_sub(1, Release);
     }
 }
 

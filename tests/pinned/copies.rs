@@ -106,6 +106,38 @@ fn copies_share_a_pool_that_is_smaller_than_any_of_them() {
 }
 
 #[test]
+fn brief_copies_never_find_the_pool_exhausted_by_each_other() {
+    let driver = Driver::new();
+    let pool = driver.pool(page_size());
+    thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| {
+                let (stream, memory) = (driver.stream(0).join(&pool), driver.memory(page_size()));
+                let mut back = vec![0_u8; page_size()];
+                (0..200).for_each(|_| stream.download(&memory.all(), &mut back).unwrap());
+            });
+        }
+    });
+    driver.assert_sound();
+}
+
+#[test]
+fn copies_do_not_wait_for_each_other_when_the_program_holds_the_pool() {
+    let driver = Driver::new();
+    let pool = driver.pool(page_size());
+    let _all = pool.alloc(page_size()).unwrap();
+    thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| {
+                let (stream, memory) = (driver.stream(0).join(&pool), driver.memory(4));
+                assert_fails(stream.write(1_u32, &mut memory.all()), ErrorKind::Exhausted, &[]);
+            });
+        }
+    });
+    assert_eq!(pool.stats().waits, 8);
+}
+
+#[test]
 fn a_copy_makes_do_with_one_page_and_fails_without_any() {
     let driver = Driver::new();
     let (pool, memory) = (driver.pool(page_size()), driver.memory(200 * KIB));
