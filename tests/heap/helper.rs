@@ -73,20 +73,22 @@ fn it_takes_the_faults_of_a_worker_that_pauses_between_chunks() {
     for pages in ["transparent", "off"] {
         Child::new().with("HUGE_PAGES", pages).run(|| {
             let is_stocked = || (0..100).any(|_| (pause(3), stats().stock >= CHUNK).1);
-            let (mut chunks, mut faults) = (0, 0);
+            let (mut chunks, mut faulted) = (0, 0);
             // Demand fades if this machine stalls the worker. A new burst then revives it.
             eventually("32 chunks have been in stock", || {
                 numaheap::trim();
-                let mut held = blocks(160 * MIB, CHUNK);
-                held.reserve(32);
+                // A small request after the burst would be answered with stock in small pieces.
+                let mut held = Vec::with_capacity(20 + 32);
+                held.extend((0..20).map(|_| Block::filled(CHUNK)));
                 while chunks < 32 && is_stocked() {
-                    faults += count_faults(|| held.push(Block::filled(CHUNK))).1;
+                    // A chunk that the worker faults in costs it four faults, or 2,048.
+                    faulted += usize::from(count_faults(|| held.push(Block::filled(CHUNK))).1 >= 4);
                     chunks += 1;
                 }
                 chunks == 32
             });
-            // Each chunk that the worker faulted in would cost it four faults, or 2,048.
-            check!(faults, < 25);
+            // Pages show as stock for an instant while the helper claims them.
+            check!(faulted, <= 2);
             check!(stats().prefaulted_by_helper, >= 32 * CHUNK as u64);
         });
     }
