@@ -66,7 +66,7 @@ fn scattered_free_memory_serves_one_large_request() {
     for size in [64 * KIB, MIB] {
         limited().run(|| {
             let mut held = blocks(120 * MIB, size);
-            held.retain(|block| block.start().addr() / MIB % 4 == 0);
+            held.retain(|block| (block.start().addr() / MIB).is_multiple_of(4));
             let _large = Block::filled(NEARLY_ALL - held.len() * size - 4 * MIB);
             held.iter().for_each(Block::verify);
             check!(peak(), < LIMIT + OUTSIDE);

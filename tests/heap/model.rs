@@ -74,7 +74,7 @@ impl Mix {
         let (random, mut model) = (&mut Rng::with_seed(seed), Model::default());
         for step in 0..self.steps {
             // The heap swells and drains by turns, so that spans and runs fill, empty and merge.
-            let frees = if step * 6 / self.steps % 2 == 0 { 20 } else { 55 };
+            let frees = if (step * 6 / self.steps).is_multiple_of(2) { 20 } else { 55 };
             let (size, align) = (self.size(random), self.align(random));
             match random.u32(..100) {
                 _ if model.bytes > self.held => drop(model.remove(random)),

@@ -50,7 +50,7 @@ fn the_heap_leaves_address_space_for_stacks_and_mappings() {
 fn scattered_free_memory_gives_its_addresses_to_a_large_request() {
     limited(libc::RLIMIT_AS, LIMIT).run(|| {
         let mut held = blocks(400 * MIB, CHUNK);
-        held.retain(|block| block.start().addr() / CHUNK % 5 == 0);
+        held.retain(|block| (block.start().addr() / CHUNK).is_multiple_of(5));
         drop(Block::filled(280 * MIB));
         held.iter().for_each(Block::verify);
     });
