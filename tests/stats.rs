@@ -44,7 +44,8 @@ fn passes(command: &mut Command) -> Output {
 fn alone_unchecked(variables: &[(&str, &str)], test: fn()) {
     if cfg!(feature = "checked") {
         use std::io::Write;
-        return writeln!(std::io::stderr(), "{} skipped: `checked` is on", test_name()).unwrap();
+        let line = format!("{} skipped: `checked` is on\n", test_name());
+        return std::io::stderr().write_all(line.as_bytes()).unwrap();
     }
     alone(variables, test);
 }

@@ -36,7 +36,7 @@ pub fn allocate_on(node: OnNode, size: usize, align: usize) -> *mut u8 {
 }
 
 /// # Safety
-/// As for [`super::free`].
+/// As for `checked::free`.
 pub unsafe fn free(block: *mut u8) {
     if !block.is_null() {
         // SAFETY: as the caller promises.
@@ -62,7 +62,7 @@ pub unsafe fn usable_size(block: *mut u8) -> usize {
 }
 
 /// # Safety
-/// As for [`super::free`].
+/// As for `checked::free`.
 pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
     // SAFETY: as the caller promises.
     unsafe { without_layout::reallocate(block, size, CONFIG) }

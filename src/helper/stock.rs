@@ -27,9 +27,12 @@ impl Stockist {
         }
         let asked = desk.demand.swap(0, Relaxed);
         self.demand.add(asked, clock::millis());
-        let marks = self.demand.marks(desk.request.load(Relaxed));
+        let request = desk.request.load(Relaxed);
+        let marks = self.demand.marks(request);
         desk.low_mark.store(marks.low, Relaxed);
-        let is_short = arena.total(|totals| &totals.stock) + marks.step / 2 < marks.target;
+        // Stock that was made for smaller requests may be in pieces too short for the present ones.
+        let is_short = arena.total(|totals| &totals.stock) + marks.step / 2 < marks.target
+            || (marks.target > 0 && !arena.may_have(Pages::holding(request)));
         let stocked =
             is_short && has_room(arena, marks.step, marks.target) && prefault(arena, marks.step);
         desk.is_stocking.store(stocked, Relaxed);

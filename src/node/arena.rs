@@ -218,6 +218,11 @@ impl Arena {
         budget::note_peak();
     }
 
+    /// Whether so many resident pages were free in a row a moment ago.
+    pub fn may_have(&self, pages: Pages) -> bool {
+        self.regions().any(|region| region.totals.longest_idle.load(Relaxed) >= pages.0)
+    }
+
     /// Takes the lowest run that fits and is resident already.
     pub fn take(&self, want: Want) -> Option<Run> {
         let may_fit = |region: &&Region| {

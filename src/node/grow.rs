@@ -156,6 +156,7 @@ impl Run {
         let touch = |stride: usize| unsafe { memory::touch(own, stride) };
         if manner.huge {
             touch(FRAME);
+            self.region().arena.fetch_strays(own);
         }
         let result = memory::advise(cold.grown_to(page_size), Advice::Populate);
         // Any other error is a shortage, which touching would only make worse.

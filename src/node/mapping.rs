@@ -12,7 +12,7 @@ use crate::policy::units::{FRAME, FRAMES_PER_REGION, NURSERY_FRAMES, PAGES_PER_F
 use crate::report::Fallback;
 use crate::sys::call::Errno;
 use crate::sys::clock;
-use crate::sys::memory::{self, Advice, Source};
+use crate::sys::memory::{self, Source};
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -196,9 +196,7 @@ impl Region {
                 manner.advise(extent);
                 return Ok(());
             }
-            settings().plan.place(extent, self.arena.site);
-            // Only this call reports a pool that is short on the allowed nodes or in the cgroup.
-            memory::advise(extent, Advice::Populate).inspect_err(|_| {
+            settings().plan.populate_pooled(extent, self.arena.site).inspect_err(|_| {
                 // SAFETY: nobody else knows of the mapping yet.
                 let _ = unsafe { memory::unmap(extent) };
             })

@@ -6,10 +6,12 @@ use crate::node::settings::settings;
 use crate::node::{Arena, fallback};
 use crate::options::Nodes;
 use crate::policy::margins::node_slack;
+use crate::policy::units::FRAME;
 use crate::report::Fallback;
+use crate::sys::call::Errno;
 use crate::sys::headroom::Headroom;
 use crate::sys::ids::{CpuSet, NodeSet};
-use crate::sys::memory::Extent;
+use crate::sys::memory::{self, Advice, Extent};
 use crate::sys::numa::{self, Policy};
 use crate::sys::topology::{Node, Topology};
 use core::sync::atomic::{AtomicU16, Ordering::Relaxed};
@@ -128,6 +130,18 @@ impl Plan {
         };
         fallback::note(Fallback::NoPlacement, result.is_err());
     }
+
+    /// Faults in a new hugetlb mapping from its own node's share of the pool, and then places it.
+    /// Only populating reports a pool that is short on that node or in the cgroup.
+    pub fn populate_pooled(&self, extent: Extent, site: Site) -> Result<(), Errno> {
+        match site {
+            Site::On(node) if self.has_choice() && self.inherited.is_some() => {
+                let _ = numa::place(extent, &Policy::Bind(only(node)));
+            }
+            _ => self.place(extent, site),
+        }
+        memory::advise(extent, Advice::Populate).map(|()| self.place(extent, site))
+    }
 }
 
 fn only(node: Node) -> NodeSet {
@@ -161,6 +175,18 @@ impl Arena {
         let elsewhere = |node| self.site != Site::On(node) && self.site != Site::Spread;
         settings().plan.has_choice()
             && numa::node_of_page(address).is_ok_and(|node| node.is_some_and(elsewhere))
+    }
+
+    /// Brings home the fresh huge pages of `extent` that lie on another node. The kernel would rather
+    /// take a huge page from there than small ones from a node whose free memory is in pieces.
+    pub(super) fn fetch_strays(&self, extent: Extent) {
+        let Site::On(node) = self.site else { return };
+        let frames = extent.start / FRAME..extent.end().div_ceil(FRAME);
+        for address in frames.map(|frame| extent.start.max(frame * FRAME)) {
+            if self.is_astray(address) {
+                let _ = numa::move_page(address, node);
+            }
+        }
     }
 
     /// The arenas to spill to, best first: the plan's other homes, then the other allowed nodes,

@@ -13,10 +13,11 @@ pub enum Fault {
     Unreadable,
     /// `1,5` and `1,500` mean different numbers in different countries.
     Comma,
-    /// A fraction of a byte: the unit was probably forgotten.
+    /// A fraction of a byte, or a limit that no program fits: the unit was probably forgotten.
     NoUnit,
     TooLarge,
     NoSuchNode(u32),
+    NoMemory,
     NoSuchCpu(u32),
 }
 
@@ -78,6 +79,9 @@ pub fn size(text: &str) -> Result<usize, Fault> {
 pub fn limit(text: &str) -> Result<usize, Fault> {
     match word(text).as_str() {
         "unlimited" | "max" | "inf" | "infinity" => Ok(0),
+        bare if bare.parse().is_ok_and(|bytes: u32| (1..1 << 20).contains(&bytes)) => {
+            Err(Fault::NoUnit)
+        }
         _ => size(text),
     }
 }

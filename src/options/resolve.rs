@@ -183,9 +183,10 @@ impl fmt::Display for Advice<'_> {
         match self.fault {
             Fault::Unreadable => Ok(()),
             Fault::Comma => write!(out, "the comma is ambiguous (write 1.5 or 1500); "),
-            Fault::NoUnit => write!(out, "a fraction needs a unit; "),
+            Fault::NoUnit => write!(out, "such a number needs a unit; "),
             Fault::TooLarge => write!(out, "it is too large; "),
             Fault::NoSuchNode(node) => write!(out, "node {node} does not exist; "),
+            Fault::NoMemory => write!(out, "no listed node has memory; "),
             Fault::NoSuchCpu(cpu) => write!(out, "CPU {cpu} does not exist or is offline; "),
         }?;
         write!(out, "accepted: {}", self.row.accepted)?;

@@ -147,7 +147,11 @@ pub fn cap(bytes: usize) -> Option<usize> {
 }
 
 fn nodes(ids: impl Iterator<Item = u32>, machine: Topology) -> Result<Nodes, Fault> {
-    existing(ids, machine.try_online().as_ref(), Fault::NoSuchNode).map(Nodes::Listed)
+    let listed = existing(ids, machine.try_online().as_ref(), Fault::NoSuchNode)?;
+    match machine.try_with_memory() {
+        Some(with_memory) if with_memory.intersection(&listed).is_empty() => Err(Fault::NoMemory),
+        _ => Ok(Nodes::Listed(listed)),
+    }
 }
 
 fn cpus(ids: impl Iterator<Item = u32>, machine: Topology) -> Result<HelperMode, Fault> {

@@ -101,7 +101,7 @@ fn sizes() {
     reads("LIMIT", "0|0M|0.0|none|OFF|Unlimited|max", |config| config.limit(0));
     reads("RESERVE", "0|off|none", |config| config.reserve(0));
     refuses("LIMIT", "1,5g|1,500M", "comma is ambiguous");
-    refuses("LIMIT", "1.5|512.000", "needs a unit");
+    refuses("LIMIT", "1.5|512.000|512|65536", "needs a unit");
     refuses("LIMIT", &format!("18446744073709551616|16384P|{}", "9".repeat(50)), "too large");
     refuses("LIMIT", "lots|-1|-1G|G|.|1.2.3M|1 2G|1,2,3|5X|50%|1e9|0x10|1G 2M|on", "a size");
     refuses("RESERVE", "unlimited", "a size");

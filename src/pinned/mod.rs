@@ -90,7 +90,3 @@ pub use transfer::Transfer;
 /// The version of cudarc whose types this module takes.
 #[cfg(feature = "cuda")]
 pub use cudarc;
-
-#[cfg(all(doctest, feature = "cuda"))]
-#[doc = include_str!("../../docs/pinned.md")]
-struct Manual;

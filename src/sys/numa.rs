@@ -102,6 +102,16 @@ pub fn current_cpu_and_node() -> Result<(u32, Node), Errno> {
     Ok((cpu, Node(node)))
 }
 
+/// Asks the kernel to move the page or huge page at `address` to `node`, in small pages if need be.
+pub fn move_page(address: usize, node: Node) -> Result<(), Errno> {
+    let (page, mut status) = (address & !(page_size() - 1), 0_i32);
+    let [pages, nodes] =
+        [(&raw const page).expose_provenance(), (&raw const node.0).expose_provenance()];
+    let arguments = [0, 1, pages, nodes, (&raw mut status).expose_provenance(), 0];
+    // SAFETY: the kernel reads one address and one node and writes one status. The page's contents stay.
+    unsafe { call(libc::SYS_move_pages, arguments) }.map(drop)
+}
+
 /// The node that holds the page at `address`, if it is resident. It does not fault the page in.
 pub fn node_of_page(address: usize) -> Result<Option<Node>, Errno> {
     let (page, mut status) = (address & !(page_size() - 1), -1_i32);

@@ -22,7 +22,7 @@ use std::sync::OnceLock;
 /// after the last exit hook has run, and a cache made then would never be given up.
 const UNCACHED_FREES: u32 = 8;
 
-/// A warm cache holds about a mebibyte at most.
+/// A warm cache holds a few mebibytes at most.
 const WARM_MAX: usize = 4;
 
 static ALL: Link<Cache> = Link::new();

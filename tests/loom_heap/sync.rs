@@ -181,8 +181,11 @@ pub fn light_fence() {
 
 pub fn heavy_fence() -> bool {
     let machine = machine();
-    let interrupted = machine.interrupts.values.iter().filter(|_| !heavy_fence_refused());
-    interrupted.map(|thread| thread.fetch_add(1, AcqRel)).count() > 0
+    let is_granted = !heavy_fence_refused();
+    for thread in machine.interrupts.values.iter().filter(|_| is_granted) {
+        thread.fetch_add(1, AcqRel);
+    }
+    is_granted
 }
 
 pub fn heavy_fence_refused() -> bool {

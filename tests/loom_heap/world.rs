@@ -65,8 +65,12 @@ fn keep_boxed<T: 'static>(value: Box<T>) -> &'static T {
 
 /// The same for a value that the heap makes of zeroes.
 pub fn zeroed<T: 'static>() -> &'static T {
+    let mut value = Box::<T>::new_uninit();
     // SAFETY: the models ask only for such types.
-    keep_boxed(unsafe { Box::new_zeroed().assume_init() })
+    keep_boxed(unsafe {
+        value.as_mut_ptr().write_bytes(0, 1);
+        value.assume_init()
+    })
 }
 
 /// Writes to a block. Loom objects unless that is ordered after the previous owner's write.

@@ -71,7 +71,7 @@ fn our_own_free_memory_is_used_or_given_back_before_anything_spills() {
         // The holes between the survivors are too small for a chunk.
         let _survivors = sleeper.run(move || {
             let mut held: Vec<_> = (0..total / MIB).map(|_| Block::new(MIB)).collect();
-            held.retain(|block| block.start().addr() / MIB % 8 == 0);
+            held.retain(|block| (block.start().addr() / MIB).is_multiple_of(8));
             held
         });
         Census::of(&blocks(total / 10 * 8, CHUNK)).assert_on(node, "chunks");

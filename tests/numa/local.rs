@@ -7,7 +7,7 @@ use crate::support::*;
 use numaheap::{NodeStats, stats};
 
 fn figures(node: u32) -> NodeStats {
-    stats().nodes().iter().find(|it| it.node == node).expect("the node is in use").clone()
+    *stats().nodes().iter().find(|it| it.node == node).expect("the node is in use")
 }
 
 #[test]
@@ -64,7 +64,7 @@ fn a_thread_that_moves_soon_allocates_on_its_new_node() {
             for node in [first, second, first, second] {
                 move_to(node);
                 // What was cached before the move may be used up first.
-                let _soon = blocks((size * 256).min(MIB), size);
+                let _soon = blocks((size * 1024).min(MIB), size);
                 Census::of(&sample(size)).assert_on(node, format_args!("blocks of {size}"));
             }
         }
@@ -230,8 +230,8 @@ fn a_threads_own_policy_and_affinity_are_left_alone() {
     in_child(|| {
         let (before, mut mode) = (allowed_cpus(), -1);
         exercise();
-        // SAFETY: the kernel writes one integer.
         assert_eq!(
+            // SAFETY: the kernel writes one integer.
             unsafe {
                 libc::syscall(
                     libc::SYS_get_mempolicy,

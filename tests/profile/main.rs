@@ -25,7 +25,8 @@ fn alone(test: fn()) {
     let has_pprof = Command::new("go").args(["tool", "-n", "pprof"]).output();
     if !has_pprof.is_ok_and(|output| output.status.success()) {
         // Past the harness, which hides what a passing test prints.
-        return writeln!(io::stderr(), "{name} skipped: no `go tool pprof` (golang-go)").unwrap();
+        let line = format!("{name} skipped: no `go tool pprof` (golang-go)\n");
+        return io::stderr().write_all(line.as_bytes()).unwrap();
     }
     let mut child = Command::new(env::current_exe().unwrap());
     let output = child.args([&name, "--exact"]).env("PROFILE_CHILD", "").output().unwrap();

@@ -178,7 +178,7 @@ mod tests {
     #[test]
     fn memory_is_measured_once() {
         let titles = titles(&["-w", "memory", "-x", "idle", "-l", "off,fat"]).unwrap();
-        assert_eq!(titles, ["many-threads", "small-program"]);
+        assert_eq!(titles, ["many-threads", "small-program", "untouched"]);
     }
 
     #[test]
