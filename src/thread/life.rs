@@ -3,6 +3,9 @@
 //! Caches are never freed. One whose thread has ended waits for the next thread. A few of those stay
 //! *warm*: they keep their shard and their tiny blocks, as the cache of a sleeping thread would, and
 //! are swept like one. So threads that come and go neither fill nor empty bins.
+//!
+//! A cache costs more memory than a few blocks do. So in a *crowd*, where there are many more threads
+//! than can run, a thread gets a new one only once it has shown that it needs one.
 
 use crate::node::Arena;
 use crate::node::permanent::{self, Link};
@@ -25,7 +28,14 @@ const UNCACHED_FREES: u32 = 8;
 /// A warm cache holds a few mebibytes at most.
 const WARM_MAX: usize = 4;
 
+/// So many threads are a crowd, unless the process has more than a quarter as many CPUs.
+const CROWD: usize = 64;
+
+/// A thread in a crowd makes this many calls without a cache. They cost less than its start did.
+const REFUSALS_MAX: u32 = 32;
+
 static ALL: Link<Cache> = Link::new();
+static COUNT: AtomicUsize = AtomicUsize::new(0);
 static WARM: Link<Cache> = Link::new();
 static COLD: Link<Cache> = Link::new();
 /// How many caches are warm or about to be.
@@ -107,6 +117,13 @@ impl Cache {
     fn attach() -> Option<&'static Self> {
         let has_ended = local::with(|local| local.uncached_frees.get() == ENDED);
         let hook = EXIT_HOOK.get()?.filter(|_| !has_ended)?;
+        if must_wait() {
+            // The hook keeps the C library's last frees from making a cache that nobody gives up.
+            if local::with(|local| local.refusals.replace(local.refusals.get() + 1)) == 0 {
+                hook.set(&NO_CACHE);
+            }
+            return None;
+        }
         let cache = Self::take_warm().or_else(Self::take_cold)?;
         // Setting the hook may allocate, which finds the cache in place.
         local::with(|local| local.cache.set(cache));
@@ -128,6 +145,7 @@ impl Cache {
             // SAFETY: all zeroes is a cache that nobody uses.
             let cache: &Self = unsafe { permanent::zeroed() }?;
             ALL.prepend(cache, |cache| &cache.next);
+            COUNT.fetch_add(1, Relaxed);
             Some(cache)
         })?;
         drop(guard);
@@ -145,6 +163,7 @@ impl Cache {
 
     /// Gives up this thread's cache. Whatever it allocates later goes straight to an arena.
     fn detach() {
+        local::with(|local| local.uncached_frees.set(ENDED));
         let Some(cache) = Self::attached() else { return };
         let one_more = |count: usize| (count < WARM_MAX).then_some(count + 1);
         let stays_warm = WARM_COUNT.fetch_update(Relaxed, Relaxed, one_more).is_ok();
@@ -154,13 +173,17 @@ impl Cache {
             unsafe { small::free_stacks(cache) };
             cache.shard.get().inspect(|shard| shard.leave());
         }
-        local::with(|local| {
-            local.cache.set(&NO_CACHE);
-            local.uncached_frees.set(ENDED);
-        });
+        local::with(|local| local.cache.set(&NO_CACHE));
         cache.reach.iter().for_each(|reach| reach.store(0, Relaxed));
         cache.vacate(if stays_warm { &WARM } else { &COLD });
     }
+}
+
+/// Whether this thread is new to a crowd in which no cache is vacant.
+fn must_wait() -> bool {
+    WARM.get().or_else(|| COLD.get()).is_none()
+        && COUNT.load(Relaxed) >= CROWD.max(4 * settings().cpus.len())
+        && local::with(|local| local.refusals.get() < REFUSALS_MAX)
 }
 
 extern "C" fn on_exit(_cache: *mut c_void) {

@@ -9,6 +9,8 @@ pub struct Local {
     pub cache: Cell<&'static Cache>,
     /// How many blocks the thread has freed without a cache, or [`ENDED`].
     pub uncached_frees: Cell<u32>,
+    /// How often it has been refused a cache, as one of a crowd.
+    pub refusals: Cell<u32>,
 }
 
 /// The thread has given up its cache for good.
@@ -25,7 +27,9 @@ mod access {
     use super::{Cache, Cell, Local, NO_CACHE};
 
     thread_local! {
-        static LOCAL: Local = const { Local { cache: Cell::new(&NO_CACHE), uncached_frees: Cell::new(0) } };
+        static LOCAL: Local = const {
+            Local { cache: Cell::new(&NO_CACHE), uncached_frees: Cell::new(0), refusals: Cell::new(0) }
+        };
     }
 
     #[inline(always)]

@@ -38,6 +38,25 @@ fn a_thousand_threads_with_a_few_blocks_each_stay_small() {
 }
 
 #[test]
+fn in_a_crowd_only_busy_threads_get_caches() {
+    in_child(|| {
+        let _crowd = Vec::from_iter((0..64.max(4 * kernel::allowed_cpus().len())).map(|_| {
+            let worker = Worker::start();
+            worker.run(|| drop(Block::new(64)));
+            worker
+        }));
+        let hits_of = |calls: usize| {
+            let before = numaheap::stats().small_hits;
+            on_thread(|| (0..calls).for_each(|_| drop(Block::filled(64))));
+            numaheap::stats().small_hits - before
+        };
+        // The main thread's own calls, to start the other, count too.
+        check!(hits_of(16), <= hits_of(0) + 2);
+        check!(hits_of(1000), > 950);
+    });
+}
+
+#[test]
 fn tens_of_thousands_of_scattered_frees_leave_under_a_thousand_mappings() {
     for (prefault, size, count) in [("on", 32 * KIB, 24_000), ("off", 300 * KIB, 40_000)] {
         Child::new().with("PREFAULT", prefault).run(|| {
