@@ -32,7 +32,7 @@ impl Stockist {
         desk.low_mark.store(marks.low, Relaxed);
         // Stock that was made for smaller requests may be in pieces too short for the present ones.
         let is_short = arena.total(|totals| &totals.stock) + marks.step / 2 < marks.target
-            || (marks.target > 0 && !arena.may_have(Pages::holding(request)));
+            || (marks.target > 0 && arena.longest_idle().bytes() < request);
         let stocked =
             is_short && has_room(arena, marks.step, marks.target) && prefault(arena, marks.step);
         desk.is_stocking.store(stocked, Relaxed);

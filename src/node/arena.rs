@@ -218,9 +218,10 @@ impl Arena {
         budget::note_peak();
     }
 
-    /// Whether so many resident pages were free in a row a moment ago.
-    pub fn may_have(&self, pages: Pages) -> bool {
-        self.regions().any(|region| region.totals.longest_idle.load(Relaxed) >= pages.0)
+    /// The most resident pages that were free in a row a moment ago.
+    pub fn longest_idle(&self) -> Pages {
+        let lengths = self.regions().map(|region| region.totals.longest_idle.load(Relaxed));
+        Pages(lengths.max().unwrap_or(0))
     }
 
     /// Takes the lowest run that fits and is resident already.

@@ -181,13 +181,14 @@ pub fn advise(extent: Extent, advice: Advice) -> Result<(), Errno> {
     unsafe { call(libc::SYS_madvise, [extent.start, extent.len, advice as usize]) }.map(drop)
 }
 
-/// Faults memory in by writing a zero to each aligned `stride` that it overlaps.
+/// Faults memory in by writing a zero to each aligned `stride` that it overlaps. It goes backwards,
+/// so that the start, which programs write first, is the likeliest to be in the CPU's caches.
 ///
 /// # Safety
 /// `extent` is mapped and the caller's alone, and may have those bytes zeroed.
 pub unsafe fn touch(extent: Extent, stride: usize) {
     let first = extent.start / stride * stride;
-    for address in (first..extent.end()).step_by(stride).map(|it| it.max(extent.start)) {
+    for address in (first..extent.end()).step_by(stride).rev().map(|it| it.max(extent.start)) {
         // SAFETY: as the caller promises.
         unsafe { pointer::<u8>(address).write_volatile(0) };
     }

@@ -45,8 +45,8 @@ pub struct Cache {
     pub(super) arena: Link<Arena>,
     pub(super) slots: Slots,
     pub(super) shard: Link<Shard>,
-    /// The most pages that the thread's latest growing block reached, and those before it.
-    pub(super) reach: [AtomicUsize; 2],
+    /// The most pages that the thread's latest growing block has reached, and the two before it.
+    pub(super) reach: [AtomicUsize; 3],
     pub(super) laps: Count,
     pub small_misses: Count,
     pub chunk_hits: Count,

@@ -4,7 +4,7 @@ use crate::node::Run;
 use crate::node::arena::Want;
 use crate::node::giant::Giant;
 use crate::node::settings::settings;
-use crate::policy::units::{CHUNK_MAX, MOVE_MIN, Pages, RUN_MAX};
+use crate::policy::units::{CHUNK_MAX, MOVE_MIN, PAGE, Pages, RUN_MAX};
 use crate::sys::memory::{self, Extent};
 use crate::thread::cache::{Cache, run_of};
 use crate::thread::large::{self, Requester, giant_at, is_chunk, pages_for, want_for};
@@ -87,9 +87,7 @@ impl Cache {
 /// Notes that a small block of this thread's is growing into a large one.
 pub fn start_growing(requester: Requester) {
     if let Some(Cache { reach, .. }) = requester.cache {
-        let latest = reach[0].swap(0, Relaxed);
-        // An occasional short one does not make the thread forget the long ones.
-        reach[1].store(latest.max(reach[1].load(Relaxed) * 7 / 8), Relaxed);
+        reach.iter().fold(0, |later, reach| reach.swap(later, Relaxed));
     }
 }
 
@@ -98,13 +96,17 @@ pub fn start_growing(requester: Requester) {
 pub fn allocate_growing(requester: Requester, layout: Layout) -> Option<usize> {
     let pages = pages_for(layout.size());
     let roomy = requester.cache.filter(|_| is_chunk(layout)).and_then(|cache| {
-        let reach = cache.reach[0].fetch_max(pages.0, Relaxed).max(cache.reach[1].load(Relaxed));
-        let room = Pages(reach).min(Pages::holding(CHUNK_MAX));
-        if room <= pages {
+        let [present, last, before] = &cache.reach;
+        present.fetch_max(pages.0, Relaxed);
+        let [last, before] = [last, before].map(|it| Pages(it.load(Relaxed).min(CHUNK_MAX / PAGE)));
+        if last.max(before) <= pages {
             return None;
         }
         cache.chunk_missed();
-        let mut run = requester.arena.take(Want::block(room))?;
+        // The heap grows for what both of them reached. More is taken only if it is resident.
+        let room = requester.arena.longest_idle().clamp(last.min(before), last.max(before));
+        let mut run =
+            supply::obtain(requester.arena, Want::block(room.max(pages)), Reach::Easy).ok()?;
         run.split_off(pages).into_iter().for_each(|rest| cache.park(rest));
         Some(run.into_address())
     });
