@@ -25,16 +25,18 @@ impl Stockist {
         if desk.demand_is_cancelled.swap(false, Relaxed) {
             self.demand = Demand::default();
         }
-        let asked = desk.demand.swap(0, Relaxed);
-        self.demand.add(asked, clock::millis());
+        let (asked, now) = (desk.demand.swap(0, Relaxed), clock::millis());
+        self.demand.add(asked, now);
         let request = desk.request.load(Relaxed);
         let marks = self.demand.marks(request);
         desk.low_mark.store(marks.low, Relaxed);
         // Stock that was made for smaller requests may be in pieces too short for the present ones.
         let is_short = arena.total(|totals| &totals.stock) + marks.step / 2 < marks.target
             || (marks.target > 0 && arena.longest_idle().bytes() < request);
-        let stocked =
-            is_short && has_room(arena, marks.step, marks.target) && prefault(arena, marks.step);
+        let stocked = is_short
+            && !desk.rush.is_on(now)
+            && has_room(arena, marks.step, marks.target)
+            && prefault(arena, marks.step);
         desk.is_stocking.store(stocked, Relaxed);
         stocked
     }

@@ -1,15 +1,18 @@
 //! Where workers leave word for the helper, which lies in a layer above and may not exist.
 
 use crate::node::permanent::Link;
+use crate::node::rush::Rush;
 use crate::node::{Arena, budget};
 use crate::policy::stock::{HELPER_THRESHOLD, NOTABLE_DEMAND};
 use crate::sys::bell::{Bell, Call};
+use crate::sys::clock;
 use core::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
 /// What workers and the arena's helper tell each other.
 #[repr(align(128))]
 pub struct Desk {
+    pub rush: Rush,
     pub bell: Bell,
     /// Bytes of fresh memory handed out since the helper last looked.
     pub demand: AtomicUsize,
@@ -53,9 +56,8 @@ impl Arena {
     pub(super) fn note_demand(&self, bytes: usize) {
         let unseen = self.desk.demand.fetch_add(bytes, Relaxed) + bytes;
         self.desk.request.store(bytes, Relaxed);
-        if unseen >= NOTABLE_DEMAND
-            || self.total(|totals| &totals.stock) < self.desk.low_mark.load(Relaxed)
-        {
+        let is_low = || self.total(|totals| &totals.stock) < self.desk.low_mark.load(Relaxed);
+        if (unseen >= NOTABLE_DEMAND || is_low()) && !self.desk.rush.is_on(clock::millis()) {
             self.desk.bell.ring(Call::Stock);
         }
     }

@@ -25,6 +25,7 @@ pub mod placement;
 pub mod purge;
 pub mod region;
 pub mod run;
+mod rush;
 pub mod settings;
 mod settle;
 pub mod shard;

@@ -80,6 +80,11 @@ impl Plan {
         self.fixed.is_none()
     }
 
+    /// How many arenas the process's CPUs are shared out among.
+    pub fn arenas_in_use(&self) -> usize {
+        if self.follows_threads() { self.homes.len() } else { 1 }
+    }
+
     /// Whether memory needs a policy before it is faulted in.
     pub fn has_choice(&self) -> bool {
         self.allowed.len() > 1

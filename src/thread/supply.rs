@@ -11,6 +11,8 @@ use crate::node::purge::{self, Scope};
 use crate::node::settings::{self, settings};
 use crate::node::{Arena, Run};
 use crate::policy::units::{CHUNK_MAX, FRAME, GIB, Pages};
+use crate::sys::clock;
+use crate::thread::cache::Cache;
 use crate::thread::sweep;
 use core::alloc::Layout;
 use core::sync::atomic::Ordering::Relaxed;
@@ -69,7 +71,10 @@ fn grow(home: &'static Arena, want: Want, reach: Reach) -> Result<Run, Shortage>
 }
 
 fn grow_in(arena: &'static Arena, want: Want) -> Result<Run, Shortage> {
-    let manner = manner_for(want.pages.bytes(), want.is_dense());
+    let mut manner = manner_for(want.pages.bytes(), want.is_dense());
+    if manner.huge && manner.prefault && matches!(want.purpose, Purpose::Block(_)) {
+        manner.prefault = !joins_rush(arena);
+    }
     match arena.grow(want, manner) {
         // What does not fit as whole huge pages may fit page by page.
         Err(Shortage::Limit) if manner.huge && want.pages.bytes() <= budget::remaining() => {
@@ -77,6 +82,15 @@ fn grow_in(arena: &'static Arena, want: Want) -> Result<Run, Shortage> {
         }
         result => result,
     }
+}
+
+/// Counts this thread towards a rush, and says whether that spares it the prefaulting.
+fn joins_rush(arena: &Arena) -> bool {
+    let (now, cpus) = (clock::millis(), settings().cpus.len() / settings().plan.arenas_in_use());
+    arena.desk.rush.join(Cache::current().owner.load(Relaxed), cpus, now);
+    // What is not prefaulted escapes the readings of slack, so it must stay small beside that.
+    arena.desk.rush.is_on(now)
+        && budget::slack_after(0).to_prefault / 4 > budget::charged() as isize
 }
 
 /// Gives back free pages that keep `bytes` from fitting on the arena's node, and says whether the

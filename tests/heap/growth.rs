@@ -16,6 +16,23 @@ fn can_map(size: usize) -> bool {
 }
 
 #[test]
+fn a_vector_that_grows_as_far_as_the_last_two_is_not_moved() {
+    in_child(|| {
+        // Each is still alive while the next grows, as when a consumer has it.
+        let mut _previous = Vec::new();
+        for round in 0..20 {
+            let mut vector = Vec::<u8>::with_capacity(200 * KIB);
+            vector.reserve_exact(400 * KIB);
+            let start = vector.as_ptr();
+            let length = if round == 10 { 2 * CHUNK } else { CHUNK };
+            (20..=length.ilog2()).for_each(|power| vector.reserve_exact(1 << power));
+            assert!(vector.as_ptr() == start || round < 2 || round == 10, "round {round}");
+            _previous = vector;
+        }
+    });
+}
+
+#[test]
 fn a_large_block_grows_and_shrinks_in_place() {
     Child::new().with("HELPER", "off").run(|| {
         let mut block = Block::filled(CHUNK);

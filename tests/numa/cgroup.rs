@@ -31,6 +31,20 @@ fn a_thousand_chunks_that_hold_a_few_bytes_each_survive() {
 }
 
 #[test]
+fn a_thousand_chunks_from_threads_in_a_rush_survive_a_touch_in_each_huge_page() {
+    in_cgroup(|_| {
+        let take = || Vec::from_iter((0..250).map(|_| Block::new(CHUNK)));
+        let held = std::thread::scope(|scope| {
+            [(); 4].map(|()| scope.spawn(take)).map(|thread| thread.join().unwrap())
+        });
+        for (chunk, part) in held.iter().flatten().flat_map(|it| [0, 1, 2, 3].map(|n| (it, n))) {
+            // SAFETY: the byte is within the block.
+            unsafe { chunk.start().add(part * CHUNK / 4).write_volatile(1) };
+        }
+    });
+}
+
+#[test]
 fn large_blocks_that_are_touched_here_and_there_survive() {
     in_cgroup(|limit| {
         for _ in 0..2 {
