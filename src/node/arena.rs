@@ -131,6 +131,7 @@ pub struct Arena {
     pub(super) mapping: Lock<()>,
     pub(super) node_slack: Gauge,
     pub(super) has_left_nursery: AtomicBool,
+    pub(super) has_collapsed_nursery: AtomicBool,
     pub counters: Counters,
     pub desk: Desk,
 }

@@ -183,7 +183,7 @@ impl Run {
 impl Arena {
     /// Takes the lowest run that fits, mapping more if none does, and makes it resident.
     pub fn grow(&'static self, want: Want, manner: Manner) -> Result<Run, Shortage> {
-        self.leave_nursery(manner);
+        self.leave_nursery(want, manner);
         let fit = if want.purpose == Purpose::Stock { Fit::Cold } else { Fit::Any };
         let claim_in = |region: &'static Region| {
             let mut locked = region.lock();

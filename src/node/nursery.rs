@@ -1,14 +1,14 @@
 //! The nursery: an arena's first frames, which stay on small pages while the program is small.
 
-use crate::node::arena::Want;
+use crate::node::arena::{Purpose, Want};
 use crate::node::grow::Manner;
 use crate::node::region::Region;
 use crate::node::{Arena, Run, budget};
-use crate::policy::page_map::{Backing, Fit, WHOLE, frames_over, pages_of};
+use crate::policy::page_map::{Backing, Fit, Frame, WHOLE, frames_over, pages_of};
 use crate::policy::units::{FRAME, NURSERY_FRAMES, NURSERY_HELD_MAX, PAGE};
 use crate::sys::clock;
 use crate::sys::memory::{self, Advice};
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 impl Arena {
     /// Takes a run from the nursery, if the arena has not outgrown it. This asks the system
@@ -28,26 +28,29 @@ impl Arena {
         Some(claim.prepare(want, Manner::SPARING))
     }
 
-    /// Ends the nursery when the arena first grows.
-    pub(super) fn leave_nursery(&'static self, manner: Manner) {
-        if self.has_left_nursery.load(Relaxed) || self.has_left_nursery.swap(true, Relaxed) {
-            return;
-        }
+    /// Ends the nursery when the arena first grows. Its frames become huge pages once there is a use
+    /// for the rest of them, which a program that grows by large blocks alone does not have.
+    pub(super) fn leave_nursery(&'static self, want: Want, manner: Manner) {
+        let is_first = |done: &AtomicBool| !done.load(Relaxed) && !done.swap(true, Relaxed);
+        let is_leaving = is_first(&self.has_left_nursery);
         let Some(region) = self.regions.get().filter(|_| manner.huge) else { return };
-        for index in 0..NURSERY_FRAMES {
-            region.collapse_if_well_used(index, manner);
-            region.bar_if_unused(index);
+        if is_leaving {
+            (0..NURSERY_FRAMES).for_each(|index| region.bar_if_unused(index));
+        }
+        if !matches!(want.purpose, Purpose::Block(_)) && is_first(&self.has_collapsed_nursery) {
+            (0..NURSERY_FRAMES).for_each(|index| region.collapse(index, manner));
         }
     }
 }
 
 impl Region {
     /// What was allocated first is often used most, and deserves a huge page.
-    fn collapse_if_well_used(&'static self, index: usize, manner: Manner) {
+    fn collapse(&'static self, index: usize, manner: Manner) {
         let (pages, now) = (pages_of(&(index..index + 1)), clock::millis());
         let mut locked = self.lock();
-        let cold = locked.map.frame(index).resident.count_zeros() as usize;
-        if cold > pages.len() * 3 / 4 || budget::charge(cold * PAGE).is_err() {
+        let Frame { backing, resident, .. } = *locked.map.frame(index);
+        let is_in_use = matches!(backing, Backing::Small | Backing::Huge) && resident != 0;
+        if !is_in_use || budget::charge(resident.count_zeros() as usize * PAGE).is_err() {
             return;
         }
         locked.map.set_backing(&(index..index + 1), Backing::Huge);
