@@ -31,6 +31,8 @@ fn farewell() {
 
 /// Runs thousands of threads, each of which must bid `farewells` and leave nothing behind.
 fn leaks_nothing(farewells: usize, run_thread: impl Fn()) {
+    // Measuring allocates too, so it is part of the warm-up.
+    _ = (resident(), mappings());
     (0..100).for_each(|_| run_thread());
     let (before, memory, maps) = (numaheap::stats(), resident(), mappings());
     (0..THREADS).for_each(|_| run_thread());

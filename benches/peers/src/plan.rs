@@ -133,9 +133,9 @@ impl Contest {
         Ok(samples)
     }
 
-    /// As many entrants at once as memory allows.
+    /// A few entrants at once, if memory allows.
     fn side_by_side(&self) -> Result<Vec<(&'static Entrant, Sample)>> {
-        let at_once = machine::spare_memory()? / self.workload.bytes_needed(1);
+        let at_once = (machine::spare_memory()? / self.workload.bytes_needed(1)).min(2);
         ensure!(at_once > 0, "too little memory for {}", self.title());
         let mut samples = Vec::new();
         for wave in self.entrants.chunks(at_once) {
