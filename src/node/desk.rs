@@ -13,6 +13,8 @@ use core::sync::atomic::{AtomicBool, AtomicUsize};
 #[repr(align(128))]
 pub struct Desk {
     pub rush: Rush,
+    /// [`Arena::cpus`], or zero until it is needed.
+    pub(super) cpus: AtomicUsize,
     pub bell: Bell,
     /// Bytes of fresh memory handed out since the helper last looked.
     pub demand: AtomicUsize,

@@ -152,6 +152,7 @@ impl Region {
     fn map_frames(&'static self, frames: &Range<usize>, manner: Manner) -> Result<(), Errno> {
         let extent = self.extent(&pages_of(frames));
         self.map_described(frames, Source::Lazy)?;
+        settings::note_fresh_mapping(extent.start);
         settings().plan.place(extent, self.arena.site);
         manner.advise(extent);
         self.arena.counters.mapped.fetch_add(extent.len, Relaxed);

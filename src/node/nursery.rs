@@ -37,7 +37,9 @@ impl Arena {
         if is_leaving {
             (0..NURSERY_FRAMES).for_each(|index| region.bar_if_unused(index));
         }
-        if !matches!(want.purpose, Purpose::Block(_)) && is_first(&self.has_collapsed_nursery) {
+        if matches!(want.purpose, Purpose::Span(_)) && is_first(&self.has_collapsed_nursery) {
+            // Pages that a purge gave back meanwhile would be filled in again, uncharged.
+            let _chores = self.chores.lock();
             (0..NURSERY_FRAMES).for_each(|index| region.collapse(index, manner));
         }
     }

@@ -80,11 +80,6 @@ impl Plan {
         self.fixed.is_none()
     }
 
-    /// How many arenas the process's CPUs are shared out among.
-    pub fn arenas_in_use(&self) -> usize {
-        if self.follows_threads() { self.homes.len() } else { 1 }
-    }
-
     /// Whether memory needs a policy before it is faulted in.
     pub fn has_choice(&self) -> bool {
         self.allowed.len() > 1
@@ -161,6 +156,21 @@ fn narrow(nodes: NodeSet, wanted: &NodeSet) -> NodeSet {
 }
 
 impl Arena {
+    /// How many of the process's CPUs allocate from this arena; all, if that can't be told.
+    pub fn cpus(&self) -> usize {
+        if self.desk.cpus.load(Relaxed) == 0 {
+            let all = &settings().cpus;
+            let own = match self.site {
+                Site::On(node) if settings().plan.follows_threads() => {
+                    Topology::SYSTEM.cpus(node).intersection(all).len()
+                }
+                _ => 0,
+            };
+            self.desk.cpus.store(if own == 0 { all.len() } else { own }, Relaxed);
+        }
+        self.desk.cpus.load(Relaxed)
+    }
+
     /// What this arena's node would have to spare after `bytes` more.
     pub fn node_slack_after(&self, bytes: usize) -> isize {
         const AMPLE: isize = isize::MAX / 2;

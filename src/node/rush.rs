@@ -1,8 +1,8 @@
 //! A rush: every CPU of an arena has a worker that is growing the heap by chunks.
 //!
-//! No CPU is then free to prefault on, so the helper stands back. Nor do the workers prefault: a
-//! huge page that is zeroed at its first write is still in the CPU's caches for the rest, and takes
-//! the same one fault.
+//! No CPU is then free to prefault on, so the helper stands back. Where there is one node, nor do the
+//! workers prefault: a huge page that is zeroed at its first write is still in the CPU's caches for
+//! the rest, and takes the same one fault.
 
 use core::sync::atomic::{AtomicU16, AtomicU64, Ordering::Relaxed};
 

@@ -9,7 +9,7 @@ use crate::report::Fallback;
 use crate::sys::ids::CpuSet;
 use crate::sys::topology::{Thp, Topology};
 use crate::sys::{headroom, memory, thread};
-use core::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::OnceLock;
 
 pub struct Settings {
@@ -81,7 +81,18 @@ pub fn populates_on_mapping(huge: bool) -> bool {
 /// Whether mappings cost something even while they are untouched.
 pub fn addresses_are_scarce() -> bool {
     static STRICT: Fact = Fact::unknown();
-    memory::address_space_limit().is_some() || STRICT.get(headroom::overcommit_is_strict)
+    MAPPINGS_ARE_LOCKED.load(Relaxed)
+        || memory::address_space_limit().is_some()
+        || STRICT.get(headroom::overcommit_is_strict)
+}
+
+static MAPPINGS_ARE_LOCKED: AtomicBool = AtomicBool::new(false);
+
+/// Learns from an untouched mapping whether `mlockall` is in force, which no call reports.
+pub fn note_fresh_mapping(start: usize) {
+    let mut report = [0];
+    let is_resident = memory::residency(start, &mut report).is_ok() && report[0] & 1 != 0;
+    MAPPINGS_ARE_LOCKED.store(is_resident, Relaxed);
 }
 
 /// Something read from the system at first need, which a small program never has. Threads that

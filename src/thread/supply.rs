@@ -65,6 +65,10 @@ fn grow(home: &'static Arena, want: Want, reach: Reach) -> Result<Run, Shortage>
         );
     match spilled {
         Some(result) => result.inspect(|_| _ = home.counters.spills.fetch_add(1, Relaxed)),
+        // The caller has a plainer request to fall back on, which may spill.
+        None if reach == Reach::Easy && matches!(want.purpose, Purpose::Block(_)) => {
+            Err(Shortage::System)
+        }
         // The kernel may yet find room, or reclaim some.
         None => home.grow(want, Manner::SPARING),
     }
@@ -86,10 +90,12 @@ fn grow_in(arena: &'static Arena, want: Want) -> Result<Run, Shortage> {
 
 /// Counts this thread towards a rush, and says whether that spares it the prefaulting.
 fn joins_rush(arena: &Arena) -> bool {
-    let (now, cpus) = (clock::millis(), settings().cpus.len() / settings().plan.arenas_in_use());
-    arena.desk.rush.join(Cache::current().owner.load(Relaxed), cpus, now);
-    // What is not prefaulted escapes the readings of slack, so it must stay small beside that.
+    let now = clock::millis();
+    arena.desk.rush.join(Cache::current().owner.load(Relaxed), arena.cpus(), now);
+    // Only prefaulting sees to it that huge pages are on their node. And what is not prefaulted
+    // escapes the readings of slack, so it must stay small beside that.
     arena.desk.rush.is_on(now)
+        && !settings().plan.has_choice()
         && budget::slack_after(0).to_prefault / 4 > budget::charged() as isize
 }
 

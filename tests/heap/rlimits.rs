@@ -99,6 +99,17 @@ fn under_mlockall_the_heap_locks_little_more_than_it_uses() {
     }
 }
 
+#[test]
+fn under_mlockall_the_limit_holds() {
+    limited(libc::RLIMIT_MEMLOCK, GIB).with("LIMIT", "256M").run(|| {
+        lock_all(libc::MCL_CURRENT | libc::MCL_FUTURE);
+        let before = resident();
+        let held = fill_until_refused(CHUNK, 512 * MIB);
+        check!(held.len() * CHUNK, >= 224 * MIB);
+        check!(resident() - before, <= 260 * MIB);
+    });
+}
+
 /// An ordinary user may lock 8 MiB, and every new mapping counts.
 #[test]
 fn under_mlockall_with_a_small_allowance_the_heap_returns_null_and_recovers() {

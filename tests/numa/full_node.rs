@@ -52,6 +52,21 @@ fn blocks_spill_to_the_nearest_node_and_come_home_when_there_is_room() {
 }
 
 #[test]
+fn growing_vectors_spill_too() {
+    let Some(node) = small_node(2) else { return };
+    in_child(|| {
+        move_to(node);
+        let grown = |_| {
+            let mut vector = Vec::new();
+            (0..CHUNK / (64 * KIB)).for_each(|_| vector.resize(vector.len() + 64 * KIB, 1_u8));
+            vector
+        };
+        let held = Vec::from_iter((0..(memory(node, "MemFree") + 160 * MIB) / CHUNK).map(grown));
+        check!(stats().spills, >= 10, "of {} vectors", held.len());
+    });
+}
+
+#[test]
 fn one_block_larger_than_a_node_spills() {
     let Some(node) = small_node(2) else { return };
     in_child(|| {
