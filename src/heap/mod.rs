@@ -258,7 +258,7 @@ pub fn trim() {
     sampler::trim();
     // Or the helper would replace the stock at once.
     Arena::all().for_each(Arena::cancel_demand);
-    sweep::everything();
+    sweep::everything_with_own_stacks();
     purge::anywhere(usize::MAX);
 }
 
