@@ -53,7 +53,12 @@ pub const ENTRANTS: &[Entrant] = &[
     setting("no-helper", &[("NUMAHEAP_HELPER", "off")], &["chunks", "paced", "aged"]),
     setting("dedicated", &[("NUMAHEAP_HELPER", "1")], &["paced", "aged", "medium-churn"]),
     setting("no-prefault", &[("NUMAHEAP_PREFAULT", "off")], &["chunks", "untouched"]),
+    reference("profiled", "numaheap-profile", PROFILED, ""),
 ];
+
+/// The real crates, and the synthetic work that takes the most samples.
+const PROFILED: &[&str] =
+    &["trees", "medium-churn", "json", "syn", "regex", "maps", "rayon", "tokio", "arrow"];
 
 const fn entrant(name: &'static str, role: Role) -> Entrant {
     Entrant { name, role, allocator: name, env: &[] }
@@ -102,7 +107,7 @@ impl Entrant {
             Role::Reference { .. } => "references",
         };
         // The word "numaheap" covers everything that needs numaheap built.
-        let ours = self.allocator == OURS;
+        let ours = self.allocator.starts_with(OURS);
         [self.name, group, if ours { OURS } else { group }]
     }
 }
