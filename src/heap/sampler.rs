@@ -165,7 +165,8 @@ pub unsafe fn free_small(block: usize) -> bool {
 }
 
 /// Samples a new block that came from no bin, if its turn has come. It may be null.
-#[inline]
+/// Inlined, this would make the fast path of every small block save registers.
+#[inline(never)]
 pub fn allocated(block: *mut u8, size: usize) -> *mut u8 {
     let weight = if block.is_null() { 0 } else { sampling::weigh(size, interval()) };
     if weight > 0 {
