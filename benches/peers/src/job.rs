@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -12,13 +12,17 @@ use serde::Deserialize;
 /// A run that lasts this many seconds has hung: the longest sleeps for 15.
 pub const TIME_LIMIT: u32 = 60;
 
-/// The error of a job that was stopped at the time limit.
+/// The error of a job that a signal ended: it crashed, or was stopped at the time limit.
 #[derive(Debug)]
-pub struct Hung(String);
+pub struct Killed(String, ExitStatus);
 
-impl fmt::Display for Hung {
+impl fmt::Display for Killed {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "`{}` did not end within {TIME_LIMIT} s", self.0)
+        let Self(job, status) = self;
+        match status.signal() {
+            Some(libc::SIGALRM) => write!(f, "`{job}` did not end within {TIME_LIMIT} s"),
+            _ => write!(f, "`{job}` crashed with {status}"),
+        }
     }
 }
 
@@ -51,8 +55,7 @@ impl Job {
         let output = command.stderr(Stdio::inherit()).output();
         let output = output.with_context(|| format!("cannot start `{self}`"))?;
         let status = output.status;
-        let hung = status.signal() == Some(libc::SIGALRM);
-        ensure!(!hung, Hung(self.to_string()));
+        ensure!(status.signal().is_none(), Killed(self.to_string(), status));
         ensure!(status.success(), "`{self}` failed: {status}");
         serde_json::from_slice(&output.stdout).with_context(|| format!("`{self}` gave no report"))
     }
@@ -65,5 +68,22 @@ impl fmt::Display for Job {
             write!(f, "{name}={value} ")?;
         }
         write!(f, "{} {}", self.program.display(), self.args.join(" "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crash_or_a_hang_is_told_from_a_refusal() {
+        let error = |script: &str| {
+            let job =
+                Job { program: "sh".into(), args: vec!["-c".into(), script.into()], env: vec![] };
+            job.run().err().map(|error| (error.is::<Killed>(), error.to_string())).unwrap()
+        };
+        assert!(matches!(error("kill -KILL $$"), (true, text) if text.contains("crashed")));
+        assert!(matches!(error("kill -ALRM $$"), (true, text) if text.contains("did not end")));
+        assert!(matches!(error("exit 2"), (false, text) if text.contains("failed")));
     }
 }

@@ -6,7 +6,7 @@ use std::thread;
 use anyhow::{Result, ensure};
 
 use crate::catalog::{Entrant, Group, Workload};
-use crate::job::{Hung, Job, Sample};
+use crate::job::{Job, Killed, Sample};
 use crate::machine;
 use crate::programs::{Lto, Program};
 use crate::results::{P999, Row, Setting};
@@ -111,7 +111,7 @@ impl Contest {
     }
 
     /// One entrant at a time, each round starting with the next, so that a slow spell of the
-    /// machine falls on all of them alike. A peer that hangs drops out.
+    /// machine falls on all of them alike. A peer that hangs or crashes drops out.
     fn in_turns(&self, runs: usize, latency: bool) -> Result<Vec<(&'static Entrant, Sample)>> {
         let threads = self.setting.map_or(1, |setting| setting.threads);
         let bytes = self.workload.bytes_needed(threads.min(machine::cores()));
@@ -121,7 +121,7 @@ impl Contest {
             for entrant in order.clone() {
                 machine::warm(bytes)?;
                 match self.job(entrant, latency).run() {
-                    Err(error) if error.is::<Hung>() && entrant.is_peer() && order.len() > 1 => {
+                    Err(error) if error.is::<Killed>() && entrant.is_peer() && order.len() > 1 => {
                         eprintln!("{} drops out: {error}", entrant.name);
                         order.retain(|other| other.name != entrant.name);
                     }
