@@ -258,7 +258,8 @@ pub fn trim() {
     sampler::trim();
     // Or the helper would replace the stock at once.
     Arena::all().for_each(Arena::cancel_demand);
-    sweep::everything_with_own_stacks();
+    small::free_own_stacks();
+    sweep::everything();
     purge::anywhere(usize::MAX);
 }
 

@@ -146,6 +146,14 @@ unsafe fn shed(mut surplus: &[AtomicUsize], class: Class, shard: &Shard, arena: 
     unsafe { shard::send_home(surplus, arena) };
 }
 
+/// Empties this thread's cache and frees its stacks, since one small block keeps a whole hugetlb
+/// page. Not for use within an allocation, which may be counting on a stack.
+pub fn free_own_stacks() {
+    Cache::empty_own();
+    // SAFETY: the cache is this thread's, and only this thread could have filled its bins again.
+    Cache::attached().inspect(|cache| unsafe { free_stacks(cache) });
+}
+
 /// Frees the stacks of a cache's bins.
 ///
 /// # Safety

@@ -12,7 +12,6 @@ use crate::sys::sync::{self, AtomicU32, AtomicUsize, Ordering::Relaxed};
 use crate::thread::bin::Bin;
 use crate::thread::cache::Cache;
 use crate::thread::life::caches;
-use crate::thread::small;
 
 /// Held throughout a sweep of bins. A second sweeper could close a bin after the first one's fence.
 static SWEEPING: Lock<()> = Lock::with_state(AtomicU32::new(0));
@@ -90,15 +89,6 @@ pub fn idle() {
 /// Takes everything.
 pub fn everything() {
     Cache::empty_own();
-    sweep_all(|_| true);
-}
-
-/// Takes everything, and also the stacks of this thread's bins, since one small block keeps a whole
-/// hugetlb page. Not for use within an allocation, which may be counting on a stack.
-pub fn everything_with_own_stacks() {
-    Cache::empty_own();
-    // SAFETY: the cache is this thread's, and only this thread could have filled its bins again.
-    Cache::attached().inspect(|cache| unsafe { small::free_stacks(cache) });
     sweep_all(|_| true);
 }
 
