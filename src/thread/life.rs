@@ -167,10 +167,10 @@ impl Cache {
         let Some(cache) = Self::attached() else { return };
         let one_more = |count: usize| (count < WARM_MAX).then_some(count + 1);
         let stays_warm = WARM_COUNT.fetch_update(Relaxed, Relaxed, one_more).is_ok();
-        Self::empty_own_above(if stays_warm { TINY_MAX } else { 0 });
-        if !stays_warm {
-            // SAFETY: this thread is the owner, and has just emptied the bins.
-            unsafe { small::free_stacks(cache) };
+        if stays_warm {
+            Self::empty_own_above(TINY_MAX);
+        } else {
+            small::free_own_stacks();
             cache.shard.get().inspect(|shard| shard.leave());
         }
         local::with(|local| local.cache.set(&NO_CACHE));

@@ -149,19 +149,12 @@ unsafe fn shed(mut surplus: &[AtomicUsize], class: Class, shard: &Shard, arena: 
 /// Empties this thread's cache and frees its stacks, since one small block keeps a whole hugetlb
 /// page. Not for use within an allocation, which may be counting on a stack.
 pub fn free_own_stacks() {
+    let Some(cache) = Cache::attached() else { return };
     Cache::empty_own();
-    // SAFETY: the cache is this thread's, and only this thread could have filled its bins again.
-    Cache::attached().inspect(|cache| unsafe { free_stacks(cache) });
-}
-
-/// Frees the stacks of a cache's bins.
-///
-/// # Safety
-/// The cache is this thread's, and its bins are empty.
-pub(super) unsafe fn free_stacks(cache: &Cache) {
     let (stacks, mut count) = ([const { AtomicUsize::new(0) }; Class::COUNT + 1], 0);
     let _guard = cache.lock.lock();
-    // SAFETY: this thread is the owner and holds the lock. Each stack was a block of its own.
+    // SAFETY: this thread is the owner and holds the lock. The bins are still empty, since only
+    // their owner fills them. Each stack was a block of its own.
     unsafe {
         for (bin, _) in cache.all_bins().filter(|(bin, _)| bin.capacity() > 0) {
             stacks[count].store(bin.stack().as_ptr().addr(), Relaxed);
