@@ -153,9 +153,13 @@ impl Shard {
         self.threads.load(Relaxed) > 0
     }
 
-    /// Counts `blocks` of this shard's as freed by a thread of the arena `from`.
+    /// Counts `blocks` of this shard's as freed by a thread of the arena `from`, if they were the
+    /// program's.
     pub(super) fn note_freed(&self, blocks: usize, from: &Arena) {
-        if usize::from(self.number) / SHARDS_PER_ARENA != usize::from(from.number) {
+        let number = usize::from(self.number);
+        if number / SHARDS_PER_ARENA != usize::from(from.number)
+            && number % SHARDS_PER_ARENA != Client::Heap as usize
+        {
             from.counters.cross_node_frees.fetch_add(blocks as u64, Relaxed);
         }
     }

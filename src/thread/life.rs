@@ -64,21 +64,27 @@ impl Cache {
     /// This thread's cache, drawing on the node that the thread is on now.
     #[inline]
     pub(super) fn for_allocating() -> Option<&'static Self> {
-        let cache = Self::attached().or_else(Self::attach)?;
-        if cache.has_moved() {
-            cache.follow();
-        }
-        Some(cache)
+        Self::attached().or_else(Self::attach).map(Self::keep_up)
     }
 
+    /// The same, but a thread that has only freed a few blocks is given none.
     #[inline]
     pub(super) fn for_freeing() -> Option<&'static Self> {
-        Self::attached().or_else(|| {
+        let cache = Self::attached().or_else(|| {
             let frees = local::with(|local| {
                 local.uncached_frees.replace(local.uncached_frees.get().saturating_add(1))
             });
             (frees >= UNCACHED_FREES).then(Self::attach).flatten()
-        })
+        });
+        cache.map(Self::keep_up)
+    }
+
+    #[inline]
+    fn keep_up(&'static self) -> &'static Self {
+        if self.has_moved() {
+            self.follow();
+        }
+        self
     }
 
     #[inline]

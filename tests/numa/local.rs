@@ -84,6 +84,39 @@ fn a_thread_that_only_ever_hits_its_chunk_cache_notices_a_move() {
 }
 
 #[test]
+fn a_thread_that_only_frees_notices_a_move() {
+    let Some([first, second]) = two_nodes() else { return };
+    Child::new().with("HELPER", "off").run(|| {
+        let freer = worker_on(second);
+        freer.run(|| drop(Block::new(CHUNK)));
+        let held = worker_on(first).run(|| blocks(16 * MIB, 4 * KIB));
+        let before = stats().cross_node_frees;
+        freer.run(move || {
+            move_to(first);
+            drop(held);
+        });
+        // The batch that it has open when it moves is counted on the node that it has left.
+        check!(stats().cross_node_frees - before, < 300);
+    });
+}
+
+#[test]
+fn the_heaps_own_blocks_do_not_count_as_cross_node_frees() {
+    let Some([first, second]) = two_nodes() else { return };
+    Child::new().with("HELPER", "off").run(|| {
+        move_to(first);
+        drop(Block::new(CHUNK));
+        numaheap::trim();
+        (1..=128).for_each(|eighths| drop(Block::new(8 * eighths)));
+        move_to(second);
+        drop(Block::new(CHUNK));
+        let before = stats().cross_node_frees;
+        numaheap::trim();
+        check!(stats().cross_node_frees - before, < 10);
+    });
+}
+
+#[test]
 fn memory_that_was_given_back_returns_on_the_same_node() {
     let Some([here, there]) = two_nodes() else { return };
     in_child(|| {
@@ -187,9 +220,11 @@ fn the_figures_of_each_node_agree_with_the_kernel() {
             check!(figures(node).live.abs_diff(kernel), < kernel * 3 / 100 + MIB);
             check!(figures(node).resident.abs_diff(kernel), < kernel / 10 + 3 * MIB);
         }
-        let before = stats().cross_node_frees;
         let [at_home, abroad] = held;
         let freer = worker_on(first);
+        // Wherever it started, this tells it that it has moved.
+        freer.run(|| drop(Block::new(CHUNK)));
+        let before = stats().cross_node_frees;
         freer.run(|| drop(at_home));
         check!(stats().cross_node_frees - before, < 50);
         let count = abroad.iter().flatten().count() as u64;
