@@ -2,7 +2,8 @@
 //!
 //! A bin doubles at each miss. One that runs empty stops early, since all it needs is room for a
 //! batch. One that overflows goes further, so that a program that builds a structure and drops it,
-//! over and over, seldom goes to the spans at all.
+//! over and over, seldom goes to the spans at all. One that keeps overflowing even so is given less
+//! and less room, until it next runs empty.
 
 use super::class::Class;
 use super::units::{KIB, MIB};
@@ -19,13 +20,22 @@ const MOST_BLOCKS: usize = 4096;
 const MOST_BYTES: usize = 128 * KIB;
 const FEWEST_BLOCKS: usize = 2;
 
-/// Blocks up to this size go home in batches, and larger ones singly.
+/// No flush leaves a bin less room than this.
+const FLOODED_BLOCKS: usize = 256;
+
+/// Another shard's blocks up to this size go home in batches, since they may share a cache line or a
+/// kernel page with that shard's. Larger ones of the same node are reused by whoever frees them.
 pub const OUTBOUND_SIZE_MAX: usize = 4 * KIB;
 
 /// The size of those batches, which is also what a tray holds.
 pub const OUTBOUND_BLOCKS: usize = 256;
 
-/// What a shard keeps in spare spans.
+/// The outbound bin's first capacity, and its last if it can't be swept. It then quadruples, since a
+/// thread that fills it once is usually a consumer.
+const OUTBOUND_FIRST: usize = 16;
+
+/// What a shard keeps in spare spans: enough to build and drop a structure of the size of a CPU's
+/// share of the last-level cache.
 pub const SPARE_MAX: usize = 4 * MIB;
 
 /// Why a bin is to grow.
@@ -39,7 +49,8 @@ pub enum Miss {
 /// If the bin can't be swept it stays small, since a thread that sleeps would keep it all.
 pub fn next_capacity(class: Option<Class>, capacity: usize, miss: Miss, sweepable: bool) -> usize {
     let Some(size) = class.map(Class::size) else {
-        return (4 * capacity).clamp(16, OUTBOUND_BLOCKS);
+        let most = if sweepable { OUTBOUND_BLOCKS } else { OUTBOUND_FIRST };
+        return (4 * capacity).clamp(OUTBOUND_FIRST, most);
     };
     let most = match miss {
         _ if !sweepable => (REFILL_BYTES / size).min(REFILL_BLOCKS),
@@ -54,7 +65,28 @@ pub fn flush_batch(capacity: usize) -> usize {
     capacity.div_ceil(2)
 }
 
+/// A bin's room after it has overflowed with so many `blocks`. What a mass of frees leaves in a bin
+/// lies all over the heap, whereas spans hand out neighbours, so the next structure is better built
+/// from those.
+pub fn room_after_flush(blocks: usize) -> usize {
+    (blocks - blocks / 4).max(FLOODED_BLOCKS)
+}
+
 /// How many blocks of `class` a refill moves.
 pub fn refill_batch(class: Class, capacity: usize) -> usize {
-    flush_batch(capacity).min((REFILL_BYTES / class.size()).clamp(FEWEST_BLOCKS / 2, REFILL_BLOCKS))
+    flush_batch(capacity).min((REFILL_BYTES / class.size()).clamp(1, REFILL_BLOCKS))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_bin_that_cannot_be_swept_grows_past_sixteen_kibibytes_or_blocks() {
+        let largest = |class| {
+            (0..20).fold(0, |capacity, _| next_capacity(class, capacity, Miss::Full, false))
+        };
+        assert!(Class::all().all(|class| largest(Some(class)) * class.size() <= 16 * KIB));
+        assert_eq!(largest(None), 16);
+    }
 }

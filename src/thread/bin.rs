@@ -26,10 +26,12 @@ pub const LAP: u64 = 1 << (u32::BITS - COUNT_SHIFT);
 #[repr(C, align(32))]
 pub struct Bin {
     top: AtomicU32,
-    /// The capacity, or zero while the bin is closed.
+    /// The room, or zero while the bin is closed.
     limit: AtomicU32,
     slots: AtomicPtr<AtomicUsize>,
     capacity: AtomicU32,
+    /// How much of the capacity may be used.
+    room: AtomicU32,
     /// The blocks below this index have been swept.
     swept: AtomicU32,
     /// `top` as the last sweep saw it.
@@ -123,6 +125,11 @@ impl Bin {
     }
 
     #[inline]
+    pub fn room(&self) -> usize {
+        self.room.load(Relaxed) as usize
+    }
+
+    #[inline]
     pub fn is_open(&self) -> bool {
         self.limit.load(Relaxed) != 0
     }
@@ -148,6 +155,13 @@ impl Bin {
         }
     }
 
+    /// Lets the bin hold so many blocks, up to its capacity, from when it is next opened. That is
+    /// to be no fewer than it then keeps.
+    #[inline]
+    pub fn set_room(&self, blocks: usize) {
+        self.room.store(blocks.min(self.capacity()) as u32, Relaxed);
+    }
+
     /// Makes the blocks in `kept` the whole of the bin, and opens it.
     ///
     /// # Safety
@@ -162,7 +176,7 @@ impl Bin {
         let top = self.top.load(Relaxed);
         self.top.store(top - index(top) + kept.len() as u32, Release);
         self.swept.store(0, Relaxed);
-        self.limit.store(self.capacity.load(Relaxed), Relaxed);
+        self.limit.store(self.room.load(Relaxed), Relaxed);
     }
 
     /// Opens the bin with what a sweep has left in it, and returns how many blocks that is.
@@ -189,6 +203,7 @@ impl Bin {
             copy(&self.stack()[..len], slots);
             self.slots.store(slots.as_ptr().cast_mut(), Relaxed);
             self.capacity.store(slots.len() as u32, Relaxed);
+            self.set_room(slots.len());
             self.keep(0..len);
         }
     }

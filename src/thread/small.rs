@@ -7,6 +7,7 @@ use crate::node::shard::{self, Client, Shard};
 use crate::node::{Arena, tray};
 use crate::policy::bins::{
     Miss, OUTBOUND_BLOCKS, OUTBOUND_SIZE_MAX, flush_batch, next_capacity, refill_batch,
+    room_after_flush,
 };
 use crate::policy::class::Class;
 use crate::sys::{memory, sync};
@@ -212,6 +213,9 @@ impl Cache {
         loop {
             let guard = self.lock.lock();
             let was_open = bin.is_open();
+            if bin.len() == 0 {
+                bin.set_room(bin.capacity());
+            }
             // SAFETY: this thread is the owner and holds the lock.
             let (_, stack) = unsafe { (bin.reopen(), bin.stack()) };
             // SAFETY: the bins are this thread's, and the blocks are free and of its shard.
@@ -263,7 +267,7 @@ impl Cache {
         // SAFETY: this thread is the owner and holds the lock. Blocks that leave the bin are free.
         let pushed = unsafe {
             let (len, stack) = (bin.reopen(), bin.stack());
-            if len == stack.len() {
+            if len == bin.room() {
                 let oldest = &stack[..kind.map_or(len, |_| flush_batch(len))];
                 if kind.is_none() {
                     self.delivered.add(self.bytes_in(bin, None) as u64);
@@ -271,6 +275,7 @@ impl Cache {
                 } else {
                     shed(oldest, class, shard, arena);
                 }
+                bin.set_room(room_after_flush(len));
                 bin.keep(oldest.len()..len);
             }
             self.push(bin, kind, block, class)

@@ -1,5 +1,6 @@
 //! The whole heap, driven through the seam in `sys::fault`. Each case has a process to itself.
 
+mod bins;
 mod edges;
 mod faults;
 mod invariants;

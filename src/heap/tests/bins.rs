@@ -1,0 +1,31 @@
+//! How much a thread's bins keep.
+
+use super::{UNHELPED, alone, layout};
+use crate::heap;
+use crate::sys::sync;
+
+const SIZE: usize = 24;
+
+fn allocate(count: usize) -> Vec<usize> {
+    (0..count).map(|_| heap::allocate(layout(SIZE, 8), &UNHELPED).expose_provenance()).collect()
+}
+
+/// Frees `blocks`, and returns how many blocks are then cached.
+fn cached_after_freeing(blocks: Vec<usize>) -> usize {
+    for block in blocks {
+        // SAFETY: each block is freed once, with its layout.
+        unsafe { heap::free(core::ptr::with_exposed_provenance_mut(block), layout(SIZE, 8)) };
+    }
+    crate::thread::life::caches().map(|cache| cache.bytes()).sum::<usize>() / SIZE
+}
+
+#[test]
+fn a_mass_of_frees_leaves_little_in_a_bin_until_that_has_run_empty() {
+    alone(|| {
+        assert!(cached_after_freeing(allocate(20_000)) <= 256);
+        if sync::heavy_fence_refused() {
+            return eprintln!("skipped: without membarrier, bins stay small");
+        }
+        assert!(cached_after_freeing(allocate(3000)) >= 3000);
+    });
+}
