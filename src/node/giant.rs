@@ -49,7 +49,7 @@ impl Giant {
     /// Maps an untouched block, and returns its address.
     pub fn map(arena: &'static Arena, size: usize, align: usize) -> Result<usize, Shortage> {
         Self::found(arena, size.next_multiple_of(FRAME), 0, |len| {
-            let extent = memory::map_aligned(len, 0, align.max(FRAME)).ok()?;
+            let extent = memory::map_aligned(len, align.max(FRAME)).ok()?;
             settings().plan.place(extent, arena.site);
             Some(extent)
         })

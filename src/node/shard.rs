@@ -38,6 +38,10 @@ pub enum Client {
 
 const FIRST_FOR_THREADS: usize = 3 + cfg!(feature = "profile") as usize;
 
+/// In a large heap each block of a batch has another span, whose records are in no cache. Freeing so
+/// many blocks takes about as long as fetching them.
+const LOOKAHEAD: usize = 8;
+
 struct Spans {
     /// Those with blocks in use and blocks free. Full ones are on no list.
     partial: [SpanList; Class::COUNT],
@@ -214,6 +218,10 @@ impl Shard {
         let Spans { partial, spare } = &mut *spans;
         let (mut done, mut others, mut bytes, mut now) = (0, 0, 0, None);
         while let Some(block) = blocks.get(done).map(|slot| slot.load(Relaxed)) {
+            if let Some(later) = blocks.get(done + LOOKAHEAD) {
+                // SAFETY: that block has not been freed yet.
+                unsafe { Span::prefetch(later.load(Relaxed)) };
+            }
             // SAFETY: the block is in a span.
             let tag = unsafe { Tag::of(block) };
             if tag.owner.load(Relaxed) != self.number {

@@ -78,9 +78,25 @@ impl Span {
     /// The block is small and in use, and the caller holds the lock of its shard.
     #[inline]
     pub unsafe fn of(block: usize, tag: &Tag) -> &'static Self {
-        let first_page = block - usize::from(tag.offset.load(Relaxed)) * PAGE;
         // SAFETY: a span with a block in use has its header in place.
-        unsafe { &*memory::pointer(Region::span_line(first_page)) }
+        unsafe { &*memory::pointer(Self::header_of(block, tag)) }
+    }
+
+    /// Starts to fetch the header and the first of the bitmap of the span of `block`.
+    ///
+    /// # Safety
+    /// The block is small and in use.
+    #[inline]
+    pub unsafe fn prefetch(block: usize) {
+        // SAFETY: the block is in a span.
+        let header = Self::header_of(block, unsafe { Tag::of(block) });
+        memory::prefetch(header);
+        memory::prefetch(header + SHEET);
+    }
+
+    #[inline]
+    fn header_of(block: usize, tag: &Tag) -> usize {
+        Region::span_line(block - usize::from(tag.offset.load(Relaxed)) * PAGE)
     }
 
     #[inline]

@@ -118,12 +118,10 @@ pub fn map_at(extent: Extent, source: Source) -> Result<(), Errno> {
     Err(Errno(libc::EEXIST))
 }
 
-/// Maps `len` zeroed bytes such that the one at `offset` lies on a multiple of `align`.
-///
-/// All three are multiples of the page size.
-pub fn map_aligned(len: usize, offset: usize, align: usize) -> Result<Extent, Errno> {
+/// Maps `len` zeroed bytes on a multiple of `align`. Both are multiples of the page size.
+pub fn map_aligned(len: usize, align: usize) -> Result<Extent, Errno> {
     let room = map(len.checked_add(align).ok_or(Errno(libc::ENOMEM))?)?;
-    let kept = Extent::new((room.start + offset).next_multiple_of(align) - offset, len);
+    let kept = Extent::new(room.start.next_multiple_of(align), len);
     for spare in [Extent::between(room.start, kept.start), Extent::between(kept.end(), room.end())]
     {
         if spare.len > 0 {
@@ -132,6 +130,22 @@ pub fn map_aligned(len: usize, offset: usize, align: usize) -> Result<Extent, Er
         }
     }
     Ok(kept)
+}
+
+/// Starts to bring the line at `address` into the CPU's caches.
+#[inline(always)]
+pub fn prefetch(#[allow(unused_variables, reason = "on other processors")] address: usize) {
+    // SAFETY: a prefetch has no effect that a program can see, and never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(core::ptr::without_provenance(address));
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        core::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly));
+    }
 }
 
 /// Asks the kernel for a stretch of `len` addresses that is vacant at this moment.
