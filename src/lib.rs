@@ -23,7 +23,7 @@
 //! it. On anything but 64-bit Linux the handle uses the system allocator.
 //!
 //! # The design
-//! Each layer uses only those below it.
+//! Each layer uses only those below it. The features lie on top, and `heap` has hooks for two of them.
 //!
 //! | Layer | Job |
 //! |---|---|
@@ -31,6 +31,7 @@
 //! | `helper` | A background thread for each node: prefaults ahead and gives back |
 //! | `thread` | Each thread's cache: bins of small blocks and slots of chunks |
 //! | `node` | Each node's arena: regions, coalescing runs of pages, spans of small blocks |
+//! | `options`, `report` | The table of options; `Stats` and errors |
 //! | `policy` | Arithmetic only: size classes, first fit, marks, margins, decay |
 //! | `sys` | Every system call, `/sys` and `/proc` |
 //!
@@ -38,11 +39,11 @@
 //! arena for the lowest resident run that fits (`node::arena`), and failing that takes the chunks
 //! that other threads hold idle (`thread::supply`). Only then does the heap grow (`node::grow`): it
 //! maps frames, binds them to the node, advises huge pages and faults them in, in that order and
-//! with no lock that an allocation needs.
+//! without stopping the threads that find resident pages.
 //!
 //! A small allocation pops a pointer from its thread's bin, with no atomic operation. Bins are
-//! refilled from spans, whose bitmaps lie apart from the blocks, and a block that another thread
-//! frees goes home in a batch.
+//! refilled from spans, whose bitmaps lie apart from the blocks. A block of up to 4 KiB that another
+//! thread frees goes home in a batch.
 //!
 //! # Features
 //! None is on by default, and the default build needs only `libc`.
@@ -55,7 +56,7 @@
 //! | `checked` | An abort, with one line that says why, on a double free, an overflow and other misuse |
 //! | `pinned` | The `pinned` module: a pool of locked memory for GPU staging, io_uring and RDMA |
 //! | `cuda` | Its CUDA back end, which loads the driver at run time |
-//! | `hwloc` | The `hwloc` module: cores and caches, for placing threads |
+//! | `hwloc` | The `hwloc` module: cores and caches, for placing threads. It exists on 64-bit Linux only |
 //! | `cli` | The `numaheap` program |
 
 #![deny(unsafe_code)]
@@ -168,8 +169,9 @@ pub fn stats() -> Stats {
 
 /// Prefaults now, so that `bytes` of free memory are resident on this thread's node.
 ///
-/// Free memory that is resident already counts, as it does for `Vec::reserve`, so ask for the total
-/// at once. The memory stays until it is used or trimmed, or the system runs short.
+/// The memory is in one piece, so that it serves any size. A piece that is resident already counts,
+/// as capacity does for `Vec::reserve`, so ask for the total at once. It stays until it is used or
+/// trimmed, or the heap finds that the system runs short.
 ///
 /// # Errors
 /// If the memory would pass the heap's limit, or come close to that of RAM or a cgroup.

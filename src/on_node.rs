@@ -15,7 +15,8 @@ use core::ptr::{self, NonNull};
 /// node is full the kernel takes pages from the nearest allowed one.
 ///
 /// ```
-/// let node = numaheap::node_of(&0_u8).unwrap_or(0);
+/// let here = 0_u8;
+/// let node = numaheap::node_of(&here).unwrap_or(0);
 /// let mut numbers = allocator_api2::vec::Vec::new_in(numaheap::OnNode::new(node)?);
 /// numbers.extend(0..1_000_000);
 /// # Ok::<(), numaheap::Error>(())

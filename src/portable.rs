@@ -70,3 +70,9 @@ pub mod on_node {
         }
     }
 }
+
+/// The system allocator's blocks are not sampled.
+#[cfg(feature = "profile")]
+pub mod sampler {
+    pub fn set_interval(_bytes: usize) {}
+}

@@ -193,7 +193,7 @@ fn the_table_is_printed_at_exit_on_request() {
 fn a_fallback_is_named() {
     if env::var_os("STATS_CHILD").is_some() {
         let _chunk = filled(1, 8 * MIB);
-        assert!(stats().fallbacks().contains(&Fallback::SmallPages));
+        assert!(stats().fallbacks().contains(&Fallback::NoHugePages));
         return assert!(stats().to_string().contains("no transparent huge pages"));
     }
     let mut child = Command::new(env::current_exe().unwrap());
@@ -217,7 +217,7 @@ fn every_figure_is_serialised_with_its_nodes() {
     assert_eq!(json["nodes"][0]["node"], stats.nodes()[0].node);
     assert_eq!(json["nodes"][0]["small_hits"], stats.nodes()[0].small_hits);
     assert_eq!(json["fallbacks"].as_array().unwrap().len(), stats.fallbacks().len());
-    assert_eq!(serde_json::to_value(Fallback::SmallPages).unwrap(), "small_pages");
+    assert_eq!(serde_json::to_value(Fallback::NoHugePages).unwrap(), "no_huge_pages");
 }
 
 #[test]

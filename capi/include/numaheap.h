@@ -49,9 +49,9 @@ int numaheap_stats(numaheap_stats_t *stats, size_t size);
 /* The same for one node. EINVAL: it does not exist, has no memory, or is closed to the process. */
 int numaheap_node_stats(int node, numaheap_stats_t *stats, size_t size);
 
-/* Prefaults now, so that this much free memory is resident on the calling thread's node. What is
- * resident and free already counts. Returns 0. ENOMEM: it would pass NUMAHEAP_LIMIT, or come close
- * to the limit of RAM or of a cgroup. */
+/* Prefaults now, so that this much free memory is resident on the calling thread's node. A piece that
+ * is resident and free already counts. Returns 0. ENOMEM: it would pass NUMAHEAP_LIMIT, or come
+ * close to the limit of RAM or of a cgroup. */
 int numaheap_reserve(size_t bytes);
 
 /* Gives all free memory back to the kernel, with what any thread has cached or reserved. */

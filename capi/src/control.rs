@@ -96,7 +96,7 @@ fn allocate(align: usize, size: usize, node: c_int) -> Result<*mut u8, Failure> 
     if !align.is_power_of_two() {
         return Err(Failure::new(EINVAL, format_args!("alignment {align} is not a power of two")));
     }
-    let block = blocks::allocate_on(on_node(node)?, size, align);
+    let block = blocks::allocate_on(on_node(node)?.node(), size, align);
     if block.is_null() {
         return Err(Failure::new(ENOMEM, format_args!("no room for {size} bytes on node {node}")));
     }

@@ -2,7 +2,6 @@
 
 use super::misuse::{Call, OrAbort};
 use super::{ledger, on_node, without_layout};
-use crate::OnNode;
 use crate::options::Config;
 use core::alloc::Layout;
 use core::ptr::null_mut;
@@ -31,8 +30,8 @@ pub fn allocate_zeroed(size: usize) -> *mut u8 {
     layout_for(size, ALIGN).map_or(null_mut(), |layout| super::allocate_zeroed(layout, CONFIG))
 }
 
-pub fn allocate_on(node: OnNode, size: usize, align: usize) -> *mut u8 {
-    layout_for(size, align).map_or(null_mut(), |it| on_node::allocate(node.node(), it, false))
+pub fn allocate_on(node: u32, size: usize, align: usize) -> *mut u8 {
+    layout_for(size, align).map_or(null_mut(), |it| on_node::allocate(node, it, false))
 }
 
 /// # Safety

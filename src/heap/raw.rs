@@ -5,6 +5,7 @@
 //! no tag and may lie anywhere, but its address is one of the few that [`may_be_large`].
 
 use super::on_node;
+use crate::helper;
 use crate::node::giant::Giant;
 use crate::node::region::Tag;
 use crate::options::Config;
@@ -12,7 +13,6 @@ use crate::policy::class::{Class, TINY_MAX};
 use crate::policy::units::{CHUNK_MAX, KIB, PAGE, REGION, SMALL_MAX};
 use crate::sys::memory::pointer;
 use crate::thread::{large, small};
-use crate::{OnNode, helper};
 use core::alloc::Layout;
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -216,9 +216,9 @@ pub fn allocate_zeroed(size: usize) -> *mut u8 {
     block
 }
 
-/// Allocates a block on one node, or returns null. `align` is a power of two.
-pub fn allocate_on(node: OnNode, size: usize, align: usize) -> *mut u8 {
-    allocate_by(size, align, |layout| on_node::allocate(node.node(), layout, false))
+/// Allocates a block on a node that `OnNode` accepts, or returns null. `align` is a power of two.
+pub fn allocate_on(node: u32, size: usize, align: usize) -> *mut u8 {
+    allocate_by(size, align, |layout| on_node::allocate(node, layout, false))
 }
 
 /// Frees a block.

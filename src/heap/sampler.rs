@@ -8,14 +8,14 @@ use crate::node::Arena;
 use crate::node::region::Tag;
 use crate::node::shard::{Client, SHARDS_PER_ARENA};
 use crate::policy::class::Class;
-use crate::profile::interval;
+use crate::policy::units::MIB;
 use crate::sys::lock::{Hold, Lock};
 use crate::sys::memory::pointer;
 use crate::sys::table::{Table, Zeroable};
 use crate::thread::supply::Reach;
 use crate::thread::{sampling, small};
 use core::cell::Cell;
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use core::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
 /// The innermost frames that are kept. An unoptimised build spends twenty on reaching the heap.
 const DEPTH: usize = 64;
@@ -25,6 +25,18 @@ const SHELVES: usize = 64;
 
 /// With 32 GiB live at the default interval, a third of these are still zero.
 const FILTER_BITS: u32 = 14;
+
+/// Taking a stack costs microseconds, a small share of the time to write this much.
+static INTERVAL: AtomicUsize = AtomicUsize::new(2 * MIB);
+
+/// The bytes that are allocated for each sample.
+pub fn interval() -> usize {
+    INTERVAL.load(Relaxed)
+}
+
+pub fn set_interval(bytes: usize) {
+    INTERVAL.store(bytes, Relaxed);
+}
 
 #[derive(Clone, Copy)]
 pub struct Sample {

@@ -54,14 +54,14 @@ pub fn attend(may_spawn: bool) {
 fn start_wanted() {
     for arena in Arena::take_helper_wishes() {
         // Starting a thread may allocate and come back here, so the flag is set first.
-        if !arena.desk.helper_is_settled.swap(true, Relaxed)
+        if !arena.desk.helper_is_decided.swap(true, Relaxed)
             && settings().options.helper != HelperMode::Off
         {
             let started = thread::spawn(main, arena);
             fallback::note(Fallback::NoHelper, !started);
             arena
                 .desk
-                .helper_is_settled
+                .helper_is_decided
                 .store(started || FAILURES.fetch_add(1, Relaxed) >= FAILURES_MAX, Relaxed);
         }
     }
@@ -72,7 +72,7 @@ fn start_wanted() {
 pub fn forget_after_fork() {
     HAS_KEEPER.store(false, Relaxed);
     for arena in Arena::all() {
-        arena.desk.helper_is_settled.store(false, Relaxed);
+        arena.desk.helper_is_decided.store(false, Relaxed);
         arena.desk.takes_errands.store(false, Relaxed);
     }
     Arena::take_helper_wishes().for_each(drop);
@@ -81,7 +81,7 @@ pub fn forget_after_fork() {
 extern "C" fn main(arena: *mut c_void) -> *mut c_void {
     // SAFETY: `start_wanted` passed a `&'static Arena`.
     let arena: &'static Arena = unsafe { &*arena.cast() };
-    let dedicated = settle_on_cpus(arena);
+    let dedicated = move_to_cpus(arena);
     thread::become_background(c"numaheap");
     arena.desk.takes_errands.store(dedicated, Relaxed);
     let keeper = (!HAS_KEEPER.swap(true, Relaxed)).then(|| {
@@ -99,8 +99,8 @@ extern "C" fn main(arena: *mut c_void) -> *mut c_void {
 
 /// Moves this thread to its CPUs, those of the arena's node if it can. Says whether they are
 /// dedicated. The thread that started it may have been confined to one CPU, and a busy one.
-fn settle_on_cpus(arena: &Arena) -> bool {
-    let settle = |cpus: &CpuSet| {
+fn move_to_cpus(arena: &Arena) -> bool {
+    let move_to = |cpus: &CpuSet| {
         let Site::On(node) = arena.site else {
             return thread::set_affinity(cpus).is_ok();
         };
@@ -109,9 +109,9 @@ fn settle_on_cpus(arena: &Arena) -> bool {
             .is_ok()
     };
     let dedicated =
-        matches!(&settings().options.helper, HelperMode::Dedicated(cpus) if settle(cpus));
+        matches!(&settings().options.helper, HelperMode::Dedicated(cpus) if move_to(cpus));
     if !dedicated {
-        settle(&settings().cpus);
+        move_to(&settings().cpus);
     }
     dedicated
 }

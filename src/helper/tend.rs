@@ -12,6 +12,10 @@ use core::time::Duration;
 /// With less free memory than this, the heap is not what the system is short of.
 const WORTH_WATCHING: usize = 16 * MIB;
 
+/// Milliseconds between looks at the limits with less than that, which are of use only for what has
+/// been freed meanwhile.
+const SELDOM: u64 = 50;
+
 static NEXT_TICK: AtomicU64 = AtomicU64::new(0);
 
 /// Runs a tick if one is due and no other thread has started it.
@@ -81,6 +85,5 @@ fn look_at_limits() -> u64 {
         }
     }
     let idle: usize = Arena::all().map(|arena| arena.total(|totals| &totals.idle)).sum();
-    // Without free pages to give, looking is of use only for those freed meanwhile.
-    slack.safe_for().max(if idle < WORTH_WATCHING { 50 } else { 0 })
+    slack.safe_for().max(if idle < WORTH_WATCHING { SELDOM } else { 0 })
 }

@@ -1,4 +1,4 @@
-//! An arena: the free pages of one node, handed out and taken back without a system call.
+//! An arena: the free pages of one node, and how those that are resident go out and come back.
 
 use crate::node::budget::Gauge;
 use crate::node::desk::{Desk, announce_idle_memory};
@@ -278,7 +278,7 @@ impl Run {
         }
         region.arena.wish_for_helper();
         announce_idle_memory();
-        if budget::is_near_limit() {
+        if budget::memory_is_low() {
             super::purge::relieve_soon(pages.len() * PAGE);
         }
     }

@@ -43,7 +43,6 @@ impl Arena {
             assert_eq!(totals.resident.load(Relaxed), count(|frame| frame.resident));
             assert_eq!(totals.idle.load(Relaxed), count(Frame::idle));
             assert_eq!(totals.stock.load(Relaxed), count(Frame::stock));
-            assert_eq!(totals.reserved.load(Relaxed), count(|frame| frame.reserved));
             assert_eq!(count(|frame| frame.dirty & !frame.resident), 0, "cold pages are dirty");
 
             for (index, frame) in frames() {

@@ -33,6 +33,11 @@ pub fn peak() -> usize {
     PEAK.load(Relaxed)
 }
 
+/// So little of the heap that it is not worth other threads' time to take it from them.
+pub fn negligible() -> usize {
+    charged() / 16
+}
+
 /// What is left under the limit.
 pub fn remaining() -> usize {
     settings().options.limit.map_or(usize::MAX, |limit| limit.saturating_sub(charged()))
@@ -57,8 +62,9 @@ pub fn charge_for<T>(bytes: usize, obtain: impl FnOnce() -> Option<T>) -> Result
     Ok(obtained)
 }
 
-/// Charges a few pages of metadata. They count against the limit, but are never refused.
-pub fn charge_metadata(bytes: usize) {
+/// Charges what counts against the limit but can't be refused: a few pages of metadata, or memory
+/// that only changes hands.
+pub fn charge_anyway(bytes: usize) {
     CHARGED.fetch_add(bytes, Relaxed);
 }
 
@@ -122,7 +128,7 @@ pub fn read_slack() -> Slack {
     headroom::each(narrow);
     TO_KEEP.store(slack.to_keep, Relaxed);
     // Prefaulting stops a request short of the margin, so the slack may never turn negative.
-    fallback::note(Fallback::NearLimit, slack.to_prefault < CHUNK_MAX as isize);
+    fallback::note(Fallback::LowMemory, slack.to_prefault < CHUNK_MAX as isize);
     slack
 }
 
@@ -135,6 +141,6 @@ pub fn slack_after(bytes: usize) -> Slack {
 
 /// Whether the system was near a limit when last asked.
 #[inline]
-pub fn is_near_limit() -> bool {
-    fallback::is_in_force(Fallback::NearLimit)
+pub fn memory_is_low() -> bool {
+    fallback::is_in_force(Fallback::LowMemory)
 }

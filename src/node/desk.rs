@@ -29,7 +29,7 @@ pub struct Desk {
     /// The arena has been busy in a large heap since anyone tried to start its helper.
     wants_helper: AtomicBool,
     /// It has a helper, or is to have none.
-    pub helper_is_settled: AtomicBool,
+    pub helper_is_decided: AtomicBool,
     /// The helper has a CPU to itself, and empties and fills the shards' trays.
     pub takes_errands: AtomicBool,
 }
@@ -74,7 +74,7 @@ impl Arena {
 
     #[inline]
     pub(super) fn wish_for_helper(&self) {
-        if !self.desk.helper_is_settled.load(Relaxed) && budget::charged() > HELPER_THRESHOLD {
+        if !self.desk.helper_is_decided.load(Relaxed) && budget::charged() > HELPER_THRESHOLD {
             self.desk.wants_helper.store(true, Relaxed);
             ANY_WISH.store(true, Release);
         }

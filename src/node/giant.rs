@@ -13,6 +13,7 @@ use crate::policy::units::FRAME;
 use crate::sys::lock::{Hold, Lock};
 use crate::sys::memory::{self, Extent};
 use crate::sys::sync::AtomicU32;
+use core::alloc::Layout;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
@@ -46,10 +47,10 @@ impl Giant {
         self.arena.get()
     }
 
-    /// Maps an untouched block, and returns its address.
-    pub fn map(arena: &'static Arena, size: usize, align: usize) -> Result<usize, Shortage> {
-        Self::found(arena, size.next_multiple_of(FRAME), 0, |len| {
-            let extent = memory::map_aligned(len, align.max(FRAME)).ok()?;
+    /// Maps an untouched block, charges for all but `owed` of its bytes, and returns its address.
+    pub fn map(arena: &'static Arena, layout: Layout, owed: usize) -> Result<usize, Shortage> {
+        Self::found(arena, layout.size().next_multiple_of(FRAME), owed, |len| {
+            let extent = memory::map_aligned(len, layout.align().max(FRAME)).ok()?;
             settings().plan.place(extent, arena.site);
             Some(extent)
         })
@@ -72,7 +73,7 @@ impl Giant {
         let address = Self::found(region.arena, size.next_multiple_of(FRAME), extent.len, moved)?;
         region.arena.counters.large.fetch_sub(extent.len, Relaxed);
         // The moved pages keep their charge.
-        budget::charge_metadata(run.forget());
+        budget::charge_anyway(run.forget());
         Ok(address)
     }
 

@@ -184,12 +184,16 @@ impl Arena {
     /// Takes the lowest run that fits, mapping more if none does, and makes it resident.
     pub fn grow(&'static self, want: Want, manner: Manner) -> Result<Run, Shortage> {
         self.leave_nursery(want, manner);
-        let fit = if want.purpose == Purpose::Stock { Fit::Cold } else { Fit::Any };
-        let claim_in = |region: &'static Region| {
-            let mut locked = region.lock();
-            want.find(&locked, fit).map(|pages| locked.claim(&pages, want, manner))
-        };
         loop {
+            let fit = match want.purpose {
+                Purpose::Stock => Fit::Cold,
+                Purpose::Reserve if self.longest_idle() >= want.pages => Fit::Resident,
+                _ => Fit::Any,
+            };
+            let claim_in = |region: &'static Region| {
+                let mut locked = region.lock();
+                want.find(&locked, fit).map(|pages| locked.claim(&pages, want, manner))
+            };
             if let Some(claim) =
                 self.regions().filter(|region| want.suits(region)).find_map(claim_in)
             {

@@ -5,8 +5,8 @@
 //! ones back (`purge`). Its [shards](shard) cut runs into [spans](span) of small blocks. Which
 //! arena a thread uses is a matter of [`placement`], and whether it may grow, of the [`budget`].
 //!
-//! Locks are taken in this order: an arena's chores, its mapping, a tray, a shard, a region, the
-//! permanent memory. No system call runs under the lock of a shard or a region.
+//! [`Arena::each_lock`] gives the order of the locks. No system call but the one that wakes the
+//! helper runs under the lock of a shard or a region.
 
 #![allow(unsafe_code)]
 

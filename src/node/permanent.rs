@@ -45,7 +45,7 @@ pub unsafe fn zeroed<T>() -> Option<&'static mut T> {
         END.store(room.end(), Relaxed);
     }
     NEXT.store(room.start + size, Relaxed);
-    budget::charge_metadata(size);
+    budget::charge_anyway(size);
     // SAFETY: these bytes are fresh from the kernel, aligned, and handed out only this once.
     Some(unsafe { &mut *memory::pointer(room.start) })
 }

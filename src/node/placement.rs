@@ -63,9 +63,9 @@ impl Plan {
             }
             (Some(Policy::Prefer(nodes)), _) => (allowed, narrow(allowed, nodes), false),
             (Some(Policy::Interleave(nodes)), _) => (allowed, narrow(allowed, nodes), true),
+            (Some(Policy::Local), _) | (_, Nodes::Local) => (allowed, allowed, false),
             (_, Nodes::Listed(nodes)) => (allowed, narrow(allowed, nodes), false),
             (_, Nodes::Interleave) => (allowed, allowed, true),
-            (_, Nodes::Local) => (allowed, allowed, false),
         };
         let fixed = match homes.len() {
             0 | 1 => Some(Site::On(Node(homes.first().unwrap_or(0)))),

@@ -22,6 +22,13 @@ const STEP: usize = 64 * PAGES_PER_FRAME;
 /// A huge page is not worth breaking up for fewer idle pages than this, unless memory is short.
 const WORTH_A_SPLIT: u32 = PAGES_PER_FRAME as u32 / 4;
 
+/// So many cold frames in a row go altogether, with their page tables and their commit charge. Fewer
+/// are likely to be wanted again, and to be worth less than the call that would map them.
+const WORTH_UNMAPPING: usize = 32;
+
+/// Where addresses are scarce, all but lone frames go.
+const WORTH_TWO_SEAMS: usize = 2;
+
 /// Which free pages to give back.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub enum Scope {
@@ -69,8 +76,9 @@ impl Arena {
                 purged += bytes;
             }
             if purged > before {
-                // Long stretches go altogether, with their page tables and their commit charge.
-                region.unmap_cold(if settings::addresses_are_scarce() { 2 } else { 32 }, SEAMS_MAX);
+                let scarce = settings::addresses_are_scarce();
+                region
+                    .unmap_cold(if scarce { WORTH_TWO_SEAMS } else { WORTH_UNMAPPING }, SEAMS_MAX);
             }
         }
         if purged > 0 {
@@ -103,8 +111,10 @@ pub fn anywhere(amount: usize) -> usize {
 /// Near a limit, gives back what the system needs, once enough has been freed to be worth asking.
 #[cold]
 pub fn relieve_soon(freed: usize) {
+    /// Asking takes tens of microseconds, far less than writing this much did.
+    const WORTH_ASKING: usize = 16 * MIB;
     static UNCHECKED: AtomicUsize = AtomicUsize::new(0);
-    if UNCHECKED.fetch_add(freed, Relaxed) + freed >= 16 * MIB {
+    if UNCHECKED.fetch_add(freed, Relaxed) + freed >= WORTH_ASKING {
         UNCHECKED.store(0, Relaxed);
         anywhere(budget::read_slack().to_keep.min(0).unsigned_abs());
     }

@@ -72,7 +72,6 @@ pub struct Totals {
     pub resident: AtomicUsize,
     pub idle: AtomicUsize,
     pub stock: AtomicUsize,
-    pub reserved: AtomicUsize,
     pub longest_idle: AtomicUsize,
 }
 
@@ -197,7 +196,7 @@ fn map_metadata(extent: Extent, arena: &Arena) -> Result<(), Errno> {
 
 fn charge_sheets(frame: &mut Frame, sheets: u8) {
     if sheets > frame.sheets {
-        budget::charge_metadata(usize::from(sheets - frame.sheets) * SHEET);
+        budget::charge_anyway(usize::from(sheets - frame.sheets) * SHEET);
         frame.sheets = sheets;
     }
 }
@@ -213,11 +212,11 @@ impl Locked {
     #[inline]
     pub fn edit(&mut self, pages: &Range<usize>, mut change: impl FnMut(&mut Frame, u64)) {
         let totals = &self.region.totals;
-        let words = |frame: &Frame| [frame.resident, frame.idle(), frame.stock(), frame.reserved];
+        let words = |frame: &Frame| [frame.resident, frame.idle(), frame.stock()];
         self.map.edit(pages, |frame, mask| {
             let before = words(frame);
             change(frame, mask);
-            let counts = [&totals.resident, &totals.idle, &totals.stock, &totals.reserved];
+            let counts = [&totals.resident, &totals.idle, &totals.stock];
             for ((count, before), after) in counts.into_iter().zip(before).zip(words(frame)) {
                 if before != after {
                     let total = count.load(Relaxed) + after.count_ones() as usize

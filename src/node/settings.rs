@@ -16,7 +16,7 @@ pub struct Settings {
     pub options: Options,
     pub plan: Plan,
     pub decay: Decay,
-    /// The CPUs that the process started with. A thread may have narrowed its own since.
+    /// The CPUs that the main thread had when the heap was first used.
     pub cpus: CpuSet,
     pub page_size: usize,
 }
@@ -66,7 +66,7 @@ pub fn wants_huge_pages() -> bool {
             && size.is_none_or(|size| size <= FRAME)
     });
     let usable = offered && !memory::huge_pages_disabled();
-    fallback::note(Fallback::SmallPages, !usable);
+    fallback::note(Fallback::NoHugePages, !usable);
     usable
 }
 

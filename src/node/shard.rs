@@ -81,7 +81,8 @@ impl Arena {
     }
 
     /// Joins a shard that has no thread, or failing that the one that goes with this CPU. Each shard
-    /// keeps a partly used span of each class, so there are only twice as many as can be busy at once.
+    /// keeps a partly used span of each class, so there are only twice as many as can be busy at once,
+    /// and on a small machine eight, for its threads that mostly wait.
     pub fn join_shard(&self) -> Option<&'static Shard> {
         let count = (2 * settings().cpus.len()).clamp(8, SHARDS_PER_ARENA - FIRST_FOR_THREADS);
         let shard = |index: usize| self.shard_at(FIRST_FOR_THREADS + index);
@@ -173,18 +174,18 @@ impl Shard {
         self.threads.fetch_sub(1, Relaxed);
     }
 
-    /// Fills `slots` from its end backwards with blocks of `class`, and returns how many it got.
+    /// Fills `entries` from its end backwards with blocks of `class`, and returns how many it got.
     /// It uses the `offered` run and resident pages of `arena`, and never grows the heap.
     pub fn take(
         &self,
         arena: &Arena,
         class: Class,
-        slots: &[AtomicUsize],
+        entries: &[AtomicUsize],
         mut offered: Option<Run>,
     ) -> usize {
         let mut spans = self.spans.lock();
         let Spans { partial, spare } = &mut *spans;
-        let (list, mut left) = (&mut partial[class.index()], slots.len());
+        let (list, mut left) = (&mut partial[class.index()], entries.len());
         let cut = |run: Run| Span::new(run, class, self.number);
         // An offered run goes first, so that it is never left as an empty span.
         while left > 0 {
@@ -196,13 +197,13 @@ impl Shard {
             }) else {
                 break;
             };
-            left -= span.take(&slots[..left]);
+            left -= span.take(&entries[..left]);
             if span.is_full() {
                 list.remove(span);
             }
         }
         self.spare.store(spare.bytes(), Relaxed);
-        let count = slots.len() - left;
+        let count = entries.len() - left;
         self.held.store(self.held.load(Relaxed) + count * class.size(), Relaxed);
         count
     }
@@ -217,7 +218,7 @@ impl Shard {
         let mut spans = self.spans.lock();
         let Spans { partial, spare } = &mut *spans;
         let (mut done, mut others, mut bytes, mut now) = (0, 0, 0, None);
-        while let Some(block) = blocks.get(done).map(|slot| slot.load(Relaxed)) {
+        while let Some(block) = blocks.get(done).map(|entry| entry.load(Relaxed)) {
             if let Some(later) = blocks.get(done + LOOKAHEAD) {
                 // SAFETY: that block has not been freed yet.
                 unsafe { Span::prefetch(later.load(Relaxed)) };
@@ -260,7 +261,7 @@ impl Shard {
 }
 
 /// Frees small blocks of any classes and shards, taking each shard's lock once. `from` is the
-/// arena of the thread that freed them. Returns their bytes, and leaves the slots in disorder.
+/// arena of the thread that freed them. Returns their bytes, and leaves the entries in disorder.
 ///
 /// # Safety
 /// The blocks are in use, and the caller's to free.

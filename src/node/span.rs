@@ -126,26 +126,26 @@ impl Span {
         self.used.get() == 0
     }
 
-    /// Moves the lowest free blocks into `slots`, from its end backwards so that a stack pops them
+    /// Moves the lowest free blocks into `entries`, from its end backwards so that a stack pops them
     /// in rising order. Returns how many.
     #[inline]
-    pub fn take(&self, slots: &[AtomicUsize]) -> usize {
-        let (size, mut words, mut left) = (self.size(), self.words.get(), slots.len());
+    pub fn take(&self, entries: &[AtomicUsize]) -> usize {
+        let (size, mut words, mut left) = (self.size(), self.words.get(), entries.len());
         while words != 0 && left > 0 {
             let index = words.trailing_zeros() as usize;
             let (first, mut free) = (self.start.get() + 64 * index * size, self.word(index).get());
             while free != 0 && left > 0 {
                 left -= 1;
-                slots[left].store(first + free.trailing_zeros() as usize * size, Relaxed);
+                entries[left].store(first + free.trailing_zeros() as usize * size, Relaxed);
                 free &= free - 1;
             }
             self.word(index).set(free);
             words &= words - u64::from(free == 0);
         }
         self.words.set(words);
-        self.used.set(self.used.get() + (slots.len() - left) as u32);
+        self.used.set(self.used.get() + (entries.len() - left) as u32);
         self.check();
-        slots.len() - left
+        entries.len() - left
     }
 
     /// Frees the leading `blocks` that lie in this span, and returns how many.

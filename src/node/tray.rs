@@ -11,13 +11,11 @@ use crate::node::desk::announce_idle_memory;
 use crate::node::region::Tag;
 use crate::node::shard::{self, Shard};
 use crate::node::{Arena, permanent};
+use crate::policy::bins::OUTBOUND_BLOCKS;
 use crate::policy::class::Class;
 use crate::sys::bell::Call;
 use crate::sys::lock::{Guard, Hold, Lock};
 use crate::sys::sync::{AtomicU8, AtomicUsize, Ordering::Relaxed};
-
-/// The largest batch that a bin moves.
-const BATCH_MAX: usize = 256;
 
 /// Enough for a burst of frees. More would only hold memory for a thread that has no use for it.
 const FOR_FREED: usize = 8;
@@ -39,7 +37,7 @@ const READY: u8 = 3;
 struct Batch {
     class: Class,
     len: usize,
-    blocks: [AtomicUsize; BATCH_MAX],
+    blocks: [AtomicUsize; OUTBOUND_BLOCKS],
 }
 
 #[repr(align(128))]
@@ -120,7 +118,7 @@ impl Shard {
             return false;
         };
         let mut declined = 0;
-        for block in batch.blocks[..batch.len].iter().map(|slot| slot.load(Relaxed)) {
+        for block in batch.blocks[..batch.len].iter().map(|entry| entry.load(Relaxed)) {
             // SAFETY: the block is in a span.
             if !unsafe { Tag::of(block) }.class().is_some_and(|class| keep(block, class)) {
                 batch.blocks[declined].store(block, Relaxed);
@@ -139,15 +137,15 @@ impl Shard {
 /// The blocks are small, in use, and the caller's to free.
 pub unsafe fn post_home(mut blocks: &[AtomicUsize], from: &Arena) {
     // SAFETY: the blocks are in spans.
-    let tag = |slot: &AtomicUsize| unsafe { Tag::of(slot.load(Relaxed)) };
+    let tag = |entry: &AtomicUsize| unsafe { Tag::of(entry.load(Relaxed)) };
     while let Some(owner) = blocks.first().map(|first| tag(first).owner.load(Relaxed)) {
         let (mut others, mut bytes) = (0, 0);
-        for slot in blocks {
-            if tag(slot).owner.load(Relaxed) == owner {
-                bytes += tag(slot).class().map_or(0, Class::size);
+        for entry in blocks {
+            if tag(entry).owner.load(Relaxed) == owner {
+                bytes += tag(entry).class().map_or(0, Class::size);
             } else {
-                let other = slot.load(Relaxed);
-                slot.store(blocks[others].load(Relaxed), Relaxed);
+                let other = entry.load(Relaxed);
+                entry.store(blocks[others].load(Relaxed), Relaxed);
                 blocks[others].store(other, Relaxed);
                 others += 1;
             }
@@ -176,7 +174,7 @@ impl Trays {
     /// The blocks are small, in use, and the caller's to free.
     pub unsafe fn hand_over(&self, blocks: &[AtomicUsize], bytes: usize, arena: &Arena) -> bool {
         let empty = self.for_freed.iter().find_map(|tray| Some((tray, tray.try_lock_if(EMPTY)?)));
-        let Some((tray, mut batch)) = empty.filter(|_| blocks.len() <= BATCH_MAX) else {
+        let Some((tray, mut batch)) = empty.filter(|_| blocks.len() <= OUTBOUND_BLOCKS) else {
             return false;
         };
         copy(blocks, &batch.blocks);
@@ -190,18 +188,18 @@ impl Trays {
         true
     }
 
-    /// Fills the end of `slots` with prepared blocks of `class`, if there are any, and orders the
+    /// Fills the end of `entries` with prepared blocks of `class`, if there are any, and orders the
     /// next batch. Returns how many it got.
-    pub fn collect(&self, class: Class, slots: &[AtomicUsize], arena: &Arena) -> usize {
+    pub fn collect(&self, class: Class, entries: &[AtomicUsize], arena: &Arena) -> usize {
         let tray = &self.for_orders[class.index() % FOR_ORDERS];
-        let is_ours = |batch: &Guard<Batch>| batch.class == class && batch.len <= slots.len();
+        let is_ours = |batch: &Guard<Batch>| batch.class == class && batch.len <= entries.len();
         let ready = tray.try_lock_if(READY).filter(is_ours);
         let count = ready.as_ref().map_or(0, |batch| batch.len);
         let Some(mut batch) = ready.or_else(|| tray.try_lock_if(EMPTY)) else {
             return 0;
         };
-        copy(&batch.blocks[..count], &slots[slots.len() - count..]);
-        (batch.class, batch.len) = (class, slots.len().min(BATCH_MAX));
+        copy(&batch.blocks[..count], &entries[entries.len() - count..]);
+        (batch.class, batch.len) = (class, entries.len().min(OUTBOUND_BLOCKS));
         tray.set(&batch, ORDERED, 0);
         drop(batch);
         arena.desk.bell.ring(Call::Errand);
@@ -220,9 +218,9 @@ impl Arena {
                     tray.clear(&batch, self);
                     worked = true;
                 } else if let Some(mut batch) = tray.try_lock_if(ORDERED) {
-                    let slots = &batch.blocks[..batch.len];
-                    let count = shard.take(self, batch.class, slots, None);
-                    copy(&slots[slots.len() - count..], slots);
+                    let entries = &batch.blocks[..batch.len];
+                    let count = shard.take(self, batch.class, entries, None);
+                    copy(&entries[entries.len() - count..], entries);
                     batch.len = count;
                     tray.set(
                         &batch,

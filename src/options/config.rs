@@ -55,7 +55,8 @@ impl Config {
     }
 
     /// Whether fresh memory is faulted in before it is handed out; by default it is. Turn it off
-    /// if the program leaves most of its buffers' capacity untouched. Variable: `NUMAHEAP_PREFAULT`.
+    /// if the program leaves most of its buffers' capacity untouched. That also gives up transparent
+    /// huge pages. Hugetlb pages are faulted in regardless. Variable: `NUMAHEAP_PREFAULT`.
     pub const fn prefault(self, prefault: bool) -> Self {
         Self { prefault, ..self }
     }

@@ -57,7 +57,7 @@ pub static TABLE: [Row; 8] = [
         name: "PREFAULT",
         accepted: "on or off",
         default: "on",
-        meaning: "Fault fresh memory in before handing it out",
+        meaning: "Fault fresh memory in before handing it out; off also gives up transparent huge pages",
         from_variable: |options, text, _| parse::switch(text).map(|on| options.prefault = on),
         from_code: None,
         lists: None,

@@ -15,7 +15,8 @@ pub struct Slack {
 impl Slack {
     pub const UNLIMITED: Self = Self { to_prefault: isize::MAX, to_keep: isize::MAX };
 
-    /// This slack, narrowed by one more limit.
+    /// This slack, narrowed by one more limit. The margins are shares of it, so that they suit a small
+    /// container, up to what a program can fill between two readings, so that they suit a large machine.
     pub fn within(self, limit: usize, available: usize) -> Self {
         let beyond = |margin: usize| available.min(isize::MAX as usize) as isize - margin as isize;
         Self {
@@ -31,7 +32,8 @@ impl Slack {
     }
 }
 
-/// How much the heap may grow on one reading of `slack`. Others use the same memory meanwhile.
+/// How much the heap may grow on one reading of `slack`. Others use the same memory meanwhile, so
+/// it is a part of it: at least a frame, and at most what makes the cost of a reading vanish.
 pub fn allowance(slack: isize) -> isize {
     (slack / 4).clamp(2 * MIB as isize, 256 * MIB as isize)
 }
@@ -39,7 +41,8 @@ pub fn allowance(slack: isize) -> isize {
 /// A reading this old, in milliseconds, is taken again whatever is left of its allowance.
 pub const READING_LIFE: u64 = 100;
 
-/// What a node has left above the point where the kernel starts to spill by itself.
+/// What a node has left above the point where the kernel starts to spill by itself. Its
+/// watermarks come to about a hundredth of the node, and the margin must also hold a chunk.
 pub fn node_slack(total: usize, available: usize) -> isize {
     available as isize - (total / 64).clamp(CHUNK_MAX, GIB).min(total / 4) as isize
 }

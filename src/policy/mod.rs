@@ -1,4 +1,4 @@
-//! Arithmetic only: every size, threshold and search, testable without any memory.
+//! Arithmetic only: sizes, margins and searches, testable without any memory.
 
 pub mod bins;
 pub mod class;

@@ -32,11 +32,12 @@ pub const CHUNK_MAX: usize = 32 * MIB;
 /// Blocks from this size on start on a frame, so that the kernel can move their huge pages whole.
 pub const FRAME_ALIGNED_MIN: usize = 128 * MIB;
 
-/// Blocks from this size on are never copied whole by `realloc`. Below it, a copy that leaves the
-/// old block resident is what spares a repeated workload its faults.
+/// Blocks from this size on are copied whole by `realloc` only into pages that are resident anyway.
+/// Below it, a copy that leaves the old block resident is what spares a repeated workload its faults.
 pub const MOVE_MIN: usize = 256 * MIB;
 
-/// A block whose size and alignment add up to more than this gets a mapping of its own.
+/// A block whose size and alignment add up to more than this gets a mapping of its own, since
+/// it would leave little of a region to any other.
 pub const RUN_MAX: usize = 12 * GIB;
 
 /// The first frames of an arena stay on small pages, so that a small program stays small.

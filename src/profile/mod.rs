@@ -22,13 +22,8 @@ mod pprof;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod symbols;
 
-use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use crate::heap::sampler;
 use std::io::{self, Write};
-
-/// Taking a stack costs microseconds, a small share of the time to write this much.
-const DEFAULT_INTERVAL: usize = 2 << 20;
-
-static INTERVAL: AtomicUsize = AtomicUsize::new(DEFAULT_INTERVAL);
 
 /// Samples one block in every `bytes` allocated from now on, where the default is 2 MiB.
 ///
@@ -36,12 +31,7 @@ static INTERVAL: AtomicUsize = AtomicUsize::new(DEFAULT_INTERVAL);
 /// `usize::MAX` in effect stops sampling. Samples that were taken before keep their weight, and a
 /// thread notices the change within 1,024 blocks of each size.
 pub fn set_interval(bytes: usize) {
-    INTERVAL.store(bytes.max(1), Relaxed);
-}
-
-#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
-pub(crate) fn interval() -> usize {
-    INTERVAL.load(Relaxed)
+    sampler::set_interval(bytes.max(1));
 }
 
 /// Writes a profile of the live blocks in pprof's format, gzipped, with the functions' names in it.
@@ -57,13 +47,11 @@ pub fn write(mut out: impl Write) -> io::Result<()> {
 
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 fn encode() -> io::Result<Vec<u8>> {
-    use crate::heap::sampler;
-
     // Blocks in quarantine are still live to the heap.
     #[cfg(feature = "checked")]
     crate::checked::trim();
     let _pause = sampler::Pause::new();
-    pprof::encode(&sampler::live_samples(), interval())
+    pprof::encode(&sampler::live_samples(), sampler::interval())
 }
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]

@@ -6,7 +6,7 @@ use core::fmt;
 #[non_exhaustive]
 pub enum Fallback {
     /// Transparent huge pages are turned off, or larger than 2 MiB.
-    SmallPages,
+    NoHugePages,
     /// The hugetlb pool could not supply the latest request.
     NoHugetlb,
     /// The memory-policy calls were refused, so pages land where they are first touched.
@@ -18,31 +18,31 @@ pub enum Fallback {
     /// The helper thread could not be started.
     NoHelper,
     /// Memory is running out, so fresh pages are neither prefaulted nor huge.
-    NearLimit,
+    LowMemory,
 }
 
 impl Fallback {
     pub(crate) const ALL: [Self; 7] = [
-        Self::SmallPages,
+        Self::NoHugePages,
         Self::NoHugetlb,
         Self::NoPlacement,
         Self::NoPopulate,
         Self::NoMembarrier,
         Self::NoHelper,
-        Self::NearLimit,
+        Self::LowMemory,
     ];
 }
 
 impl fmt::Display for Fallback {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
-            Self::SmallPages => "no transparent huge pages",
+            Self::NoHugePages => "no transparent huge pages",
             Self::NoHugetlb => "the hugetlb pool is short",
             Self::NoPlacement => "memory policies are refused",
             Self::NoPopulate => "no MADV_POPULATE_WRITE",
             Self::NoMembarrier => "no membarrier",
             Self::NoHelper => "the helper could not be started",
-            Self::NearLimit => "near a memory limit",
+            Self::LowMemory => "memory is low",
         })
     }
 }

@@ -202,7 +202,7 @@ impl Blank for NodeStats {
 
 impl Blank for Fallback {
     fn blank() -> Self {
-        Self::SmallPages
+        Self::NoHugePages
     }
 }
 

@@ -1,4 +1,4 @@
-//! The gate through which the heap's system calls pass, and where tests make them fail.
+//! The gate through which the calls for memory and threads pass, and where tests make them fail.
 
 use libc::{c_int, c_long};
 

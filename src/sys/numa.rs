@@ -8,6 +8,7 @@ use super::topology::Node;
 /// The length of a node mask as the kernel wants it stated: one more than its bits.
 const MASK_BITS: usize = 8 * size_of::<NodeSet>() + 1;
 
+const MPOL_DEFAULT: usize = 0;
 const MPOL_PREFERRED: usize = 1;
 const MPOL_BIND: usize = 2;
 const MPOL_INTERLEAVE: usize = 3;
@@ -24,6 +25,8 @@ const SYS_SET_MEMPOLICY_HOME_NODE: libc::c_long = 450;
 pub enum Policy {
     /// The node of the thread that first touches the page.
     Default,
+    /// The same, because somebody asked for it.
+    Local,
     /// These nodes while they have room, then the nearest others.
     Prefer(NodeSet),
     /// These nodes only.
@@ -58,7 +61,8 @@ pub fn inherited_policy() -> Result<Policy, Errno> {
         }
     }
     Ok(match mode & !MPOL_MODE_FLAGS {
-        _ if nodes.is_empty() => Policy::Default,
+        MPOL_DEFAULT => Policy::Default,
+        _ if nodes.is_empty() => Policy::Local,
         MPOL_PREFERRED | MPOL_PREFERRED_MANY => Policy::Prefer(nodes),
         MPOL_INTERLEAVE | MPOL_WEIGHTED_INTERLEAVE => Policy::Interleave(nodes),
         _ => Policy::Bind(nodes),
@@ -68,7 +72,7 @@ pub fn inherited_policy() -> Result<Policy, Errno> {
 /// Sets the policy for pages of `extent` that have yet to be faulted in.
 pub fn place(extent: Extent, policy: &Policy) -> Result<(), Errno> {
     let (mode, nodes) = match policy {
-        Policy::Default => return Ok(()),
+        Policy::Default | Policy::Local => return Ok(()),
         Policy::Prefer(nodes) if nodes.len() == 1 => (MPOL_PREFERRED, nodes),
         Policy::Prefer(nodes) => (MPOL_PREFERRED_MANY, nodes),
         Policy::Bind(nodes) => (MPOL_BIND, nodes),

@@ -8,10 +8,16 @@ use core::ffi::{CStr, c_void};
 use core::mem::MaybeUninit;
 use core::ptr;
 
-/// The CPUs that this thread may run on.
+fn process_id() -> usize {
+    // SAFETY: the call touches no memory.
+    unsafe { call(libc::SYS_getpid, []) }.unwrap_or(0)
+}
+
+/// The CPUs that the main thread may run on. The caller may be a worker that is tied to one of them.
 pub fn affinity() -> Result<CpuSet, Errno> {
     let mut cpus = CpuSet::EMPTY;
-    let arguments = [0, size_of::<CpuSet>(), cpus.words_mut().as_mut_ptr().expose_provenance()];
+    let arguments =
+        [process_id(), size_of::<CpuSet>(), cpus.words_mut().as_mut_ptr().expose_provenance()];
     // SAFETY: the kernel writes at most the stated size.
     unsafe { call(libc::SYS_sched_getaffinity, arguments) }.map(|_| cpus)
 }
@@ -126,8 +132,21 @@ pub fn stay_loaded() {
 
 /// A number that differs from one process to the next.
 pub fn process_seed() -> usize {
-    // SAFETY: the call touches no memory.
-    let id = unsafe { call(libc::SYS_getpid, []) }.unwrap_or(0);
     // The loader puts this function at a random address.
-    (id ^ (process_seed as *const ()).addr()).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32
+    (process_id() ^ (process_seed as *const ()).addr()).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_worker_on_one_cpu_still_learns_the_others() {
+        let all = affinity().unwrap();
+        if all.len() < 2 {
+            return eprintln!("skipped: there is only one CPU");
+        }
+        set_affinity(&CpuSet::parse(&all.first().unwrap().to_string()).unwrap()).unwrap();
+        assert_eq!(affinity().unwrap(), all);
+    }
 }

@@ -28,7 +28,7 @@ pub struct Bin {
     top: AtomicU32,
     /// The room, or zero while the bin is closed.
     limit: AtomicU32,
-    slots: AtomicPtr<AtomicUsize>,
+    entries: AtomicPtr<AtomicUsize>,
     capacity: AtomicU32,
     /// How much of the capacity may be used.
     room: AtomicU32,
@@ -63,7 +63,7 @@ impl Bin {
             return None;
         }
         // SAFETY: the index is under the limit, and so within the stack.
-        Some(unsafe { &*self.slots.load(Relaxed).add(index(top) as usize) }.load(Relaxed))
+        Some(unsafe { &*self.entries.load(Relaxed).add(index(top) as usize) }.load(Relaxed))
     }
 
     /// Undoes a pop that failed, and says whether it ended a lap.
@@ -100,7 +100,7 @@ impl Bin {
             return false;
         }
         // SAFETY: the index is under the limit, and so within the stack.
-        unsafe { &*self.slots.load(Relaxed).add(index(top) as usize) }.store(block, Relaxed);
+        unsafe { &*self.entries.load(Relaxed).add(index(top) as usize) }.store(block, Relaxed);
         self.top.store(top + 1, Release);
         true
     }
@@ -142,7 +142,7 @@ impl Bin {
 
 /// What is done under the cache's lock.
 impl Bin {
-    /// All the slots, in use or not.
+    /// All the entries, in use or not.
     ///
     /// # Safety
     /// The caller holds the lock for as long as it uses them.
@@ -150,8 +150,10 @@ impl Bin {
     pub unsafe fn stack(&self) -> &[AtomicUsize] {
         match self.capacity() {
             0 => &[],
-            // SAFETY: `replace_stack` was given this many slots, and is not called meanwhile.
-            capacity => unsafe { core::slice::from_raw_parts(self.slots.load(Relaxed), capacity) },
+            // SAFETY: `replace_stack` was given this many entries, and is not called meanwhile.
+            capacity => unsafe {
+                core::slice::from_raw_parts(self.entries.load(Relaxed), capacity)
+            },
         }
     }
 
@@ -165,7 +167,7 @@ impl Bin {
     /// Makes the blocks in `kept` the whole of the bin, and opens it.
     ///
     /// # Safety
-    /// The caller is the owner and holds the lock. Those slots hold free blocks that are its own.
+    /// The caller is the owner and holds the lock. Those entries hold free blocks that are its own.
     #[inline]
     pub unsafe fn keep(&self, kept: Range<usize>) {
         if kept.start > 0 {
@@ -194,16 +196,16 @@ impl Bin {
     /// Moves the blocks to another stack, and opens the bin if that has room at all.
     ///
     /// # Safety
-    /// The caller is the owner and holds the lock. The slots are enough for the blocks, fewer than
+    /// The caller is the owner and holds the lock. The entries are enough for the blocks, fewer than
     /// 32,768, and the bin's alone until they are replaced in turn.
-    pub unsafe fn replace_stack(&self, slots: &[AtomicUsize]) {
+    pub unsafe fn replace_stack(&self, entries: &[AtomicUsize]) {
         // SAFETY: as the caller promises.
         unsafe {
             let len = self.reopen();
-            copy(&self.stack()[..len], slots);
-            self.slots.store(slots.as_ptr().cast_mut(), Relaxed);
-            self.capacity.store(slots.len() as u32, Relaxed);
-            self.set_room(slots.len());
+            copy(&self.stack()[..len], entries);
+            self.entries.store(entries.as_ptr().cast_mut(), Relaxed);
+            self.capacity.store(entries.len() as u32, Relaxed);
+            self.set_room(entries.len());
             self.keep(0..len);
         }
     }

@@ -46,7 +46,7 @@ pub struct Cache {
     pub(super) slots: Slots,
     pub(super) shard: Link<Shard>,
     /// The most pages that the thread's latest growing block has reached, and the two before it.
-    pub(super) reach: [AtomicUsize; 3],
+    pub(super) grown_to: [AtomicUsize; 3],
     pub(super) laps: Count,
     pub small_misses: Count,
     pub chunk_hits: Count,

@@ -123,7 +123,7 @@ impl Cache {
 pub fn allocate(requester: Requester, layout: Layout, zeroed: bool) -> Option<usize> {
     let Requester { arena, cache, reach } = requester;
     if !fits_a_region(layout) {
-        return supply::giant(arena, layout).ok();
+        return supply::giant(arena, layout, 0).ok();
     }
     if let Some(cache) = cache.filter(|_| is_chunk(layout)) {
         cache.chunk_missed();

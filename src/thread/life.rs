@@ -37,7 +37,7 @@ const REFUSALS_MAX: u32 = 32;
 static ALL: Link<Cache> = Link::new();
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 static WARM: Link<Cache> = Link::new();
-static COLD: Link<Cache> = Link::new();
+static EMPTIED: Link<Cache> = Link::new();
 /// How many caches are warm or about to be.
 static WARM_COUNT: AtomicUsize = AtomicUsize::new(0);
 static REGISTRY: Lock<()> = Lock::with_state(AtomicU32::new(0));
@@ -130,7 +130,7 @@ impl Cache {
             }
             return None;
         }
-        let cache = Self::take_warm().or_else(Self::take_cold)?;
+        let cache = Self::take_warm().or_else(Self::take_emptied)?;
         // Setting the hook may allocate, which finds the cache in place.
         local::with(|local| local.cache.set(cache));
         if !hook.set(cache) {
@@ -145,9 +145,9 @@ impl Cache {
             .inspect(|_| _ = WARM_COUNT.fetch_sub(1, Relaxed))
     }
 
-    fn take_cold() -> Option<&'static Self> {
+    fn take_emptied() -> Option<&'static Self> {
         let guard = REGISTRY.lock();
-        let cache = COLD.take_first(|cache| &cache.next_vacant).or_else(|| {
+        let cache = EMPTIED.take_first(|cache| &cache.next_vacant).or_else(|| {
             // SAFETY: all zeroes is a cache that nobody uses.
             let cache: &Self = unsafe { permanent::zeroed() }?;
             ALL.prepend(cache, |cache| &cache.next);
@@ -156,7 +156,7 @@ impl Cache {
         })?;
         drop(guard);
         if cache.join().is_none() {
-            cache.vacate(&COLD);
+            cache.vacate(&EMPTIED);
             return None;
         }
         Some(cache)
@@ -180,14 +180,14 @@ impl Cache {
             cache.shard.get().inspect(|shard| shard.leave());
         }
         local::with(|local| local.cache.set(&NO_CACHE));
-        cache.reach.iter().for_each(|reach| reach.store(0, Relaxed));
-        cache.vacate(if stays_warm { &WARM } else { &COLD });
+        cache.grown_to.iter().for_each(|pages| pages.store(0, Relaxed));
+        cache.vacate(if stays_warm { &WARM } else { &EMPTIED });
     }
 }
 
 /// Whether this thread is new to a crowd in which no cache is vacant.
 fn must_wait() -> bool {
-    WARM.get().or_else(|| COLD.get()).is_none()
+    WARM.get().or_else(|| EMPTIED.get()).is_none()
         && COUNT.load(Relaxed) >= CROWD.max(4 * settings().cpus.len())
         && local::with(|local| local.refusals.get() < REFUSALS_MAX)
 }

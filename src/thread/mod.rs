@@ -5,7 +5,7 @@
 //! misses, and `resize` with `realloc`. When an arena has no resident pages to give, `supply`
 //! decides where more come from, and first has [`sweep`] take what other threads hold idle.
 //!
-//! Locks are taken in this order: the sweep's, the registry's, a cache's, then the arenas'.
+//! [`life::each_lock`] gives the order of the locks, which come before the arenas'.
 
 #![allow(unsafe_code)]
 

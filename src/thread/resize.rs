@@ -1,9 +1,9 @@
 //! Resizes large blocks: in place where possible, and never through two copies of a huge one.
 
-use crate::node::Run;
 use crate::node::arena::Want;
 use crate::node::giant::Giant;
 use crate::node::settings::settings;
+use crate::node::{Run, budget};
 use crate::policy::units::{CHUNK_MAX, MOVE_MIN, PAGE, Pages, RUN_MAX};
 use crate::sys::memory::{self, Extent};
 use crate::thread::cache::{Cache, run_of};
@@ -38,7 +38,7 @@ pub unsafe fn resize(
             return kept;
         }
         if old.size().min(new.size()) >= MOVE_MIN {
-            return move_huge(requester, block, old, new, may_move);
+            return move_sparingly(requester, block, old, new, may_move);
         }
         let moved = allocate_growing(requester, new)?;
         copy(block, moved, old.size().min(new.size()));
@@ -54,7 +54,7 @@ fn in_place(requester: Requester, mut run: Run, new: Layout) -> Option<usize> {
         return Some(run.into_address());
     }
     if let Some(cache) = requester.cache {
-        cache.reach[0].fetch_max(pages.0, Relaxed);
+        cache.grown_to[0].fetch_max(pages.0, Relaxed);
         if cache.lengthen(&mut run, pages) {
             return Some(run.into_address());
         }
@@ -86,8 +86,8 @@ impl Cache {
 
 /// Notes that a small block of this thread's is growing into a large one.
 pub fn start_growing(requester: Requester) {
-    if let Some(Cache { reach, .. }) = requester.cache {
-        reach.iter().fold(0, |later, reach| reach.swap(later, Relaxed));
+    if let Some(Cache { grown_to, .. }) = requester.cache {
+        grown_to.iter().fold(0, |later, pages| pages.swap(later, Relaxed));
     }
 }
 
@@ -96,7 +96,7 @@ pub fn start_growing(requester: Requester) {
 pub fn allocate_growing(requester: Requester, layout: Layout) -> Option<usize> {
     let pages = pages_for(layout.size());
     let roomy = requester.cache.filter(|_| is_chunk(layout)).and_then(|cache| {
-        let [present, last, before] = &cache.reach;
+        let [present, last, before] = &cache.grown_to;
         present.fetch_max(pages.0, Relaxed);
         let [last, before] = [last, before].map(|it| Pages(it.load(Relaxed).min(CHUNK_MAX / PAGE)));
         if last.max(before) <= pages {
@@ -117,7 +117,7 @@ pub fn allocate_growing(requester: Requester, layout: Layout) -> Option<usize> {
 ///
 /// # Safety
 /// As for [`resize`].
-unsafe fn move_huge(
+unsafe fn move_sparingly(
     requester: Requester,
     block: usize,
     old: Layout,
@@ -145,11 +145,16 @@ unsafe fn move_huge(
         {
             return Some(moved);
         }
-        let moved = large::allocate(requester, new, false)?;
+        // If the limit has no room for both blocks, the new one is paid for as the old one goes.
+        let (moved, is_owed) = match large::allocate(requester, new, false) {
+            Some(moved) => (moved, false),
+            None => (supply::giant(requester.arena, new, size).ok()?, true),
+        };
         let mut rest = (!is_giant).then(as_run);
         for offset in (0..size).step_by(CHUNK_MAX) {
             let len = CHUNK_MAX.min(size - offset);
             copy(block + offset, moved + offset, len);
+            budget::charge_anyway(if is_owed { len } else { 0 });
             match rest.take() {
                 Some(mut piece) => {
                     rest = piece.split_off(Pages::holding(CHUNK_MAX));

@@ -106,13 +106,13 @@ pub fn allocate_direct(
     class: Class,
     reach: Reach,
 ) -> Option<usize> {
-    let (shard, slot) = (arena.shard_for(client)?, [AtomicUsize::new(0)]);
-    if shard.take(arena, class, &slot, None) == 0 {
+    let (shard, entry) = (arena.shard_for(client)?, [AtomicUsize::new(0)]);
+    if shard.take(arena, class, &entry, None) == 0 {
         // A search that finds no pages may still have freed a block.
         let run = supply::obtain(arena, Want::span(class), reach).ok();
-        shard.take(arena, class, &slot, run);
+        shard.take(arena, class, &entry, run);
     }
-    Some(slot[0].load(Relaxed)).filter(|&block| block != 0)
+    Some(entry[0].load(Relaxed)).filter(|&block| block != 0)
 }
 
 /// Frees one block without a cache.
@@ -223,16 +223,16 @@ impl Cache {
             while !has_searched && bin.len() == 0 && shard.unpack(arena, keep) {}
             let mut blocks = 0..bin.len();
             if blocks.is_empty() {
-                let slots = &stack[..refill_batch(class, stack.len())];
+                let entries = &stack[..refill_batch(class, stack.len())];
                 let trays = shard.served_trays(arena).filter(|_| !has_searched);
-                let count = match trays.map_or(0, |trays| trays.collect(class, slots, arena)) {
-                    0 => shard.take(arena, class, slots, offered.take()),
+                let count = match trays.map_or(0, |trays| trays.collect(class, entries, arena)) {
+                    0 => shard.take(arena, class, entries, offered.take()),
                     prepared => prepared,
                 };
-                blocks = slots.len() - count..slots.len();
+                blocks = entries.len() - count..entries.len();
             }
             let block = blocks.next_back().map(|newest| stack[newest].load(Relaxed));
-            // SAFETY: as above, and the slots hold free blocks.
+            // SAFETY: as above, and the entries hold free blocks.
             unsafe { bin.keep(blocks) };
             drop(guard);
             if !was_open {
@@ -307,8 +307,10 @@ impl Cache {
         // SAFETY: this thread is the owner and holds the lock. The new block is ours, is large
         // enough, and holds integers, as all mapped memory does. The old one was made likewise.
         unsafe {
-            let old =
-                bin.stack().first().map(|slot| AtomicUsize::new(core::ptr::from_ref(slot).addr()));
+            let old = bin
+                .stack()
+                .first()
+                .map(|entry| AtomicUsize::new(core::ptr::from_ref(entry).addr()));
             bin.replace_stack(core::slice::from_raw_parts(memory::pointer(new), capacity));
             drop(guard);
             shard::send_home(old.as_slice(), arena);

@@ -17,6 +17,9 @@ use crate::thread::sweep;
 use core::alloc::Layout;
 use core::sync::atomic::Ordering::Relaxed;
 
+/// A reserve is made of runs no longer than this, which any new region has room for.
+const RESERVE_PIECE: usize = 8 * GIB;
+
 /// How far a request may go.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub enum Reach {
@@ -30,10 +33,10 @@ pub enum Reach {
 
 /// Gets a run. The caller holds no lock.
 pub fn obtain(arena: &'static Arena, want: Want, reach: Reach) -> Result<Run, Shortage> {
-    // Were spares taken for every new span, threads would be for ever taking each other's.
-    let needs_spares = || {
-        !matches!(want.purpose, Purpose::Span(_)) || arena.spare_bytes() > budget::charged() / 16
-    };
+    // Were spares taken for every new span, threads would be for ever taking each other's. So for a
+    // span they are left alone while they are a small share of the heap.
+    let needs_spares =
+        || !matches!(want.purpose, Purpose::Span(_)) || arena.spare_bytes() > budget::negligible();
     let spared = || (needs_spares() && arena.release_spares()).then(|| arena.take(want)).flatten();
     let resident = arena.take(want).or_else(spared).or_else(|| arena.take_from_nursery(want));
     let swept =
@@ -93,7 +96,7 @@ fn joins_rush(arena: &Arena) -> bool {
     let now = clock::millis();
     arena.desk.rush.join(Cache::current().owner.load(Relaxed), arena.cpus(), now);
     // Only prefaulting sees to it that huge pages are on their node. And what is not prefaulted
-    // escapes the readings of slack, so it must stay small beside that.
+    // escapes the readings of slack, so it must stay small beside that: a quarter of it.
     arena.desk.rush.is_on(now)
         && !settings().plan.has_choice()
         && budget::slack_after(0).to_prefault / 4 > budget::charged() as isize
@@ -118,10 +121,10 @@ fn manner_for(bytes: usize, dense: bool) -> Manner {
     if slack.to_prefault < 0 { Manner::SPARING } else { Manner::usual(dense) }
 }
 
-/// Maps a block that no region could hold.
-pub fn giant(arena: &'static Arena, layout: Layout) -> Result<usize, Shortage> {
+/// Maps a block that no region could hold. The caller sees to the charge for `owed` of its bytes.
+pub fn giant(arena: &'static Arena, layout: Layout, owed: usize) -> Result<usize, Shortage> {
     // Mapping comes first, so that a request that is bound to fail does not cost the free pages.
-    let address = insist(layout.size(), || Giant::map(arena, layout.size(), layout.align()))?;
+    let address = insist(layout.size() - owed, || Giant::map(arena, layout, owed))?;
     make_room_on(arena, layout.size());
     Giant::at(address).inspect(|giant| giant.advise(manner_for(layout.size(), false)));
     Ok(address)
@@ -169,9 +172,16 @@ pub fn reserve(arena: &'static Arena, bytes: usize) -> Result<(), Shortage> {
         return Err(Shortage::Limit);
     }
     // Prefaulting past a limit would end in the OOM killer rather than in an error.
-    let missing = bytes.saturating_sub(arena.total(|totals| &totals.idle));
-    if missing > 0 && usize::try_from(budget::read_slack().to_keep).unwrap_or(0) < missing {
-        return Err(Shortage::System);
+    let slack = || usize::try_from(budget::read_slack().to_keep).unwrap_or(0);
+    if arena.longest_idle().bytes() < bytes && slack() < bytes {
+        sweep::everything();
+        if slack() + arena.total(|totals| &totals.idle) < bytes {
+            return Err(Shortage::System);
+        }
+        // Free pages that lie scattered are no part of the reserve, but can make way for it.
+        if arena.longest_idle().bytes() < bytes {
+            arena.purge(Scope::All, usize::MAX);
+        }
     }
     reserve_in_pieces(arena, bytes)
 }
@@ -180,12 +190,14 @@ fn reserve_in_pieces(arena: &'static Arena, bytes: usize) -> Result<(), Shortage
     if bytes == 0 {
         return Ok(());
     }
-    let (piece, manner) =
-        (bytes.min(8 * GIB), Manner { huge: settings::wants_huge_pages(), prefault: true });
+    let piece = bytes.min(RESERVE_PIECE);
+    let manner = Manner { huge: settings::wants_huge_pages(), prefault: true };
     let take =
         |bytes: usize| arena.grow(Want::new(Pages::holding(bytes), Purpose::Reserve), manner);
     // The extra frame is for the small blocks that the program allocates between its large ones.
-    let run = take(piece + FRAME).or_else(|_| insist(piece, || take(piece)))?;
+    let at_hand = Some(arena.longest_idle().bytes()).filter(|&longest| longest >= piece);
+    let ample = at_hand.unwrap_or(usize::MAX).min(piece + FRAME);
+    let run = take(ample).or_else(|_| insist(piece, || take(piece)))?;
     // This piece is held meanwhile, or the next would be the same pages.
     let rest = reserve_in_pieces(arena, bytes - piece);
     run.shelve(if rest.is_ok() { Purpose::Reserve } else { Purpose::Stock });

@@ -50,7 +50,8 @@ pub(super) fn before_growth(arena: &Arena, bytes: usize) -> bool {
     /// A bin with less is not worth its owner's next miss.
     const WORTH_TAKING: usize = 32 * KIB;
 
-    // One cached block in the middle of the free pages would cost a whole second copy of them.
+    // With most of the request free already, one cached block in the middle of those pages would cost
+    // a whole second copy of them.
     if bytes > CHUNK_MAX && arena.total(|totals| &totals.idle) >= bytes / 2 {
         everything();
         return true;
@@ -58,7 +59,8 @@ pub(super) fn before_growth(arena: &Arena, bytes: usize) -> bool {
     let is_here = |cache: &Cache| cache.arena().is_some_and(|home| core::ptr::eq(home, arena));
     let mut found = caches().filter(|cache| is_here(cache) && cache.release_chunks()).count() > 0;
     // Looking at bins takes time in proportion to the threads, so it keeps pace with the heap's size.
-    let due = GROWN.fetch_add(bytes.max(FRAME / 4), Relaxed) >= budget::charged() / 16;
+    // A span counts as a quarter of the frame that it may well make resident.
+    let due = GROWN.fetch_add(bytes.max(FRAME / 4), Relaxed) >= budget::negligible();
     if due && let Some(sweeping) = SWEEPING.try_lock() {
         GROWN.store(0, Relaxed);
         let is_hoard = |cache: &Cache, bin: &Bin, class| {

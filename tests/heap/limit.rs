@@ -107,6 +107,24 @@ fn a_block_that_moves_by_mremap_is_not_counted_twice() {
 }
 
 #[test]
+fn a_block_that_is_copied_piece_by_piece_is_not_counted_twice() {
+    Child::new().with("LIMIT", "600M").run(|| {
+        // It starts in the middle of a huge page, so the kernel can't move it.
+        let (_first, mut block) = (Block::filled(5 * MIB), Block::filled(CHUNK));
+        block.resize(300 * MIB);
+        let (mut block, _obstacle) = (block.fill(), Block::new(40 * MIB));
+        assert!(!block.start().addr().is_multiple_of(2 * MIB));
+        assert!(!block.try_resize(580 * MIB));
+        block.resize(520 * MIB);
+        block.verify();
+        assert!(Block::try_new(60 * MIB).is_none());
+        drop(block.fill());
+        drop(Block::new(540 * MIB));
+        check!(peak(), < 600 * MIB + OUTSIDE);
+    });
+}
+
+#[test]
 fn a_large_block_can_shrink_when_the_heap_is_full() {
     limited().run(|| {
         let mut block = Block::filled(64 * MIB);

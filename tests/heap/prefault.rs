@@ -106,6 +106,17 @@ fn reserve_counts_what_is_free_already() {
 }
 
 #[test]
+fn reserve_counts_a_hole_that_is_just_long_enough() {
+    Child::new().with("HELPER", "off").run(|| {
+        let [cold, _wall, hole, _end] = [256, 40, 130, 40].map(|it| Block::new(it * MIB));
+        drop((cold, hole.fill()));
+        let before = resident();
+        numaheap::reserve(129 * MIB).unwrap();
+        check!(resident(), < before + 4 * MIB);
+    });
+}
+
+#[test]
 fn reserve_faults_in_what_was_freed_untouched() {
     in_child(|| {
         drop(Block::new(128 * MIB));
@@ -165,6 +176,6 @@ fn a_process_with_huge_pages_disabled_is_still_prefaulted() {
         let mut chunks = unwritten(64 * MIB, CHUNK);
         check!(faults_to_fill(&mut chunks), < STRAY_FAULTS);
         assert_eq!(on_huge_pages(), 0);
-        assert!(numaheap::stats().fallbacks().contains(&numaheap::Fallback::SmallPages));
+        assert!(numaheap::stats().fallbacks().contains(&numaheap::Fallback::NoHugePages));
     });
 }

@@ -35,6 +35,10 @@ pub mod sys {
 pub mod policy {
     pub(crate) use crate::units;
 
+    pub mod bins {
+        pub const OUTBOUND_BLOCKS: usize = 256;
+    }
+
     pub mod class {
         /// The only class. One of its blocks is worth a sweep.
         #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -142,11 +146,11 @@ pub mod node {
     }
 
     pub mod budget {
-        pub fn charged() -> usize {
+        pub fn negligible() -> usize {
             0
         }
 
-        pub fn charge_metadata(_: usize) {}
+        pub fn charge_anyway(_: usize) {}
     }
 
     pub mod desk {

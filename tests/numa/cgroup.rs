@@ -26,7 +26,7 @@ fn a_thousand_chunks_that_hold_a_few_bytes_each_survive() {
         held.iter().for_each(Block::verify);
         assert_eq!(percent_present(&held[..1]), 100, "with room to spare, chunks are prefaulted");
         check!(resident(), < limit / 4 * 3);
-        assert!(numaheap::stats().fallbacks().contains(&numaheap::Fallback::NearLimit));
+        assert!(numaheap::stats().fallbacks().contains(&numaheap::Fallback::LowMemory));
     });
 }
 
@@ -85,6 +85,19 @@ fn free_memory_yields_to_the_rest_of_the_cgroup() {
             neighbour.push(Mapping::new(limit / 50).unwrap().touch());
             pause(100);
         }
+    });
+}
+
+#[test]
+fn a_reserve_fits_in_the_place_of_scattered_free_memory() {
+    in_cgroup(|limit| {
+        let (mut held, mut keep) = (blocks(limit / 10 * 6, CHUNK), false);
+        held.retain(|_| {
+            keep = !keep;
+            keep
+        });
+        numaheap::reserve(limit / 100 * 45).unwrap();
+        check!(resident(), >= limit / 10 * 7);
     });
 }
 

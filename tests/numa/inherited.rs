@@ -8,8 +8,8 @@ use crate::support::*;
 /// The memory policy of this process, as in `bind:1`.
 fn policy() -> String {
     let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap_or_default();
-    let first = maps.lines().next().unwrap_or_default().replace(" (many)", "-many");
-    first.split(' ').nth(1).unwrap_or_default().to_owned()
+    let stack = maps.lines().find(|line| line.contains(" stack")).unwrap_or_default();
+    stack.replace(" (many)", "-many").split(' ').nth(1).unwrap_or_default().to_owned()
 }
 
 /// Runs `judge` on a CPU of node 0, whatever `NUMAHEAP_PLACEMENT` asks for.
@@ -33,6 +33,13 @@ fn membind() {
 #[test]
 fn preferred() {
     despite_the_option(policy() == "prefer:1", "numactl --preferred=1", || allocates_on(1));
+}
+
+#[test]
+fn localalloc() {
+    despite_the_option(policy() == "local", "numactl --localalloc", || {
+        [0, 1].into_iter().for_each(|node| worker_on(node).run(move || allocates_on(node)))
+    });
 }
 
 #[test]

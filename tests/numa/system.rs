@@ -28,7 +28,7 @@ fn thp_never_gets_prefaulted_small_pages() {
             let chunks = [CHUNK; 4].map(Block::new);
             check!(count_faults(|| chunks.map(Block::fill)).1, < 16);
             assert_eq!(on_huge_pages(), 0);
-            assert!(fell_back_to(Fallback::SmallPages));
+            assert!(fell_back_to(Fallback::NoHugePages));
         });
     }
 }

@@ -104,7 +104,7 @@ fn threads_and_the_helper_survive_a_kernel_that_refuses_one_call_in_five() {
             FAULTS_ARE_ON.store(false, Relaxed);
         });
         assert!(CALLS.lock().unwrap().len() > 1000);
-        assert!(Arena::all().any(|arena| arena.desk.helper_is_settled.load(Relaxed)));
+        assert!(Arena::all().any(|arena| arena.desk.helper_is_decided.load(Relaxed)));
         assert_nothing_is_lost();
     });
 }

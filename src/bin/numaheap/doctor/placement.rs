@@ -96,6 +96,7 @@ pub fn policy() -> Section {
     };
     let (mode, nodes) = match policy {
         Policy::Default => ("default", NodeSet::EMPTY),
+        Policy::Local => ("local", NodeSet::EMPTY),
         Policy::Prefer(nodes) => ("preferred", nodes),
         Policy::Bind(nodes) => ("bind", nodes),
         Policy::Interleave(nodes) => ("interleave", nodes),
@@ -120,7 +121,7 @@ pub fn policy() -> Section {
         section.problem(
             format!("threads on node {remote} get remote memory, from node {sources}"),
             match policy {
-                Policy::Default if inside.is_empty() => {
+                Policy::Default | Policy::Local if inside.is_empty() => {
                     format!("echo {remote} | sudo tee /sys/fs/cgroup$(cat /proc/self/cpuset)/cpuset.mems")
                 }
                 _ if inside.is_empty() => "numactl --localalloc PROGRAM".into(),

@@ -126,10 +126,12 @@ fn explain_small_pages(section: &mut Section, node: u32) {
 /// Whether the settings mean a thread on `writer` to get pages from `page`'s node.
 fn is_meant(page: Node, writer: Node) -> bool {
     let (sources, machine) = (placement::sources(), Topology::SYSTEM);
-    let is_local = variables::in_force().placement == Nodes::Local;
-    let is_ours = matches!(numa::inherited_policy(), Ok(Policy::Default) | Err(_));
+    let is_local = match numa::inherited_policy().unwrap_or(Policy::Default) {
+        Policy::Default => variables::in_force().placement == Nodes::Local,
+        policy => policy == Policy::Local,
+    };
     match machine.nearest(writer, &sources) {
-        Some(nearest) if is_local && is_ours => {
+        Some(nearest) if is_local => {
             machine.distance(writer, page) <= machine.distance(writer, nearest)
         }
         _ => sources.contains(page.0),
