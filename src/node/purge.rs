@@ -38,6 +38,9 @@ pub enum Scope {
 }
 
 impl Scope {
+    /// What decay will take sooner or later.
+    pub const UNRESERVED: Self = Self::IdleSince(u64::MAX - 1);
+
     /// The pages of `frame` to take. A vacant frame is taken whole, so that its span table goes too.
     fn pages(self, frame: &Frame, page_size: usize) -> u64 {
         let mut idle = frame.idle();
@@ -96,8 +99,7 @@ impl Arena {
 
     /// Whether decay has yet to give back pages that are free now.
     pub fn has_pages_to_decay(&self) -> bool {
-        let pick =
-            |frame: &Frame| Scope::IdleSince(u64::MAX - 1).pages(frame, settings().page_size);
+        let pick = |frame: &Frame| Scope::UNRESERVED.pages(frame, settings().page_size);
         self.regions().any(|region| region.lock().next_to_purge(&(0..usize::MAX), pick).is_some())
     }
 }

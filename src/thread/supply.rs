@@ -172,18 +172,28 @@ pub fn reserve(arena: &'static Arena, bytes: usize) -> Result<(), Shortage> {
         return Err(Shortage::Limit);
     }
     // Prefaulting past a limit would end in the OOM killer rather than in an error.
-    let slack = || usize::try_from(budget::read_slack().to_keep).unwrap_or(0);
-    if arena.longest_idle().bytes() < bytes && slack() < bytes {
-        sweep::everything();
-        if slack() + arena.total(|totals| &totals.idle) < bytes {
-            return Err(Shortage::System);
-        }
-        // Free pages that lie scattered are no part of the reserve, but can make way for it.
-        if arena.longest_idle().bytes() < bytes {
-            arena.purge(Scope::All, usize::MAX);
-        }
+    if !make_way_for_reserve(arena, bytes) {
+        return Err(Shortage::System);
     }
     reserve_in_pieces(arena, bytes)
+}
+
+/// Gives back the free pages that keep a reserve from fitting under the system's limits, and says
+/// whether it fits. Pages that lie scattered are no part of it. Other nodes keep their reserves.
+fn make_way_for_reserve(arena: &'static Arena, bytes: usize) -> bool {
+    let slack = || usize::try_from(budget::read_slack().to_keep).unwrap_or(0);
+    let fits = || arena.longest_idle().bytes() >= bytes || slack() >= bytes;
+    if fits() {
+        return true;
+    }
+    sweep::everything();
+    for other in Arena::all().filter(|other| !core::ptr::eq(*other, arena)) {
+        other.purge(Scope::UNRESERVED, usize::MAX);
+    }
+    if !fits() && slack() + arena.total(|totals| &totals.idle) >= bytes {
+        arena.purge(Scope::All, usize::MAX);
+    }
+    fits()
 }
 
 fn reserve_in_pieces(arena: &'static Arena, bytes: usize) -> Result<(), Shortage> {
