@@ -144,5 +144,9 @@ fn serve(
                 || (stockist.is_some() && arena.desk.demand.load(Relaxed) > 0)
                 || (is_resting && !tend::is_finished())
         });
+        if let Some(wait) = stockist.as_ref().and_then(|_| stock::head_start(arena)) {
+            let has_errands = || dedicated && arena.has_errands();
+            arena.desk.bell.sleep(dedicated.then_some(Call::Errand), Some(wait), has_errands);
+        }
     }
 }

@@ -3,10 +3,11 @@
 use crate::node::arena::{Purpose, Want};
 use crate::node::grow::Manner;
 use crate::node::{Arena, budget};
-use crate::policy::stock::Demand;
+use crate::policy::stock::{self, Demand};
 use crate::policy::units::Pages;
 use crate::sys::clock;
 use core::sync::atomic::Ordering::Relaxed;
+use core::time::Duration;
 
 /// Keeps one arena's stock between its marks.
 #[derive(Default)]
@@ -40,6 +41,13 @@ impl Stockist {
         desk.is_stocking.store(stocked, Relaxed);
         stocked
     }
+}
+
+/// How long to wait before restocking, if a worker has just called for that.
+pub fn head_start(arena: &Arena) -> Option<Duration> {
+    let request = arena.desk.request.load(Relaxed);
+    let is_called = arena.desk.demand.load(Relaxed) > 0;
+    stock::head_start(request, arena.total(|totals| &totals.stock)).filter(|_| is_called)
 }
 
 /// Whether a step, and then a whole stock more, stay clear of every limit.

@@ -1,6 +1,7 @@
 //! How much memory the helper prefaults ahead of demand.
 
-use super::units::{FRAME, MIB};
+use super::units::{CHUNK_MAX, FRAME, KIB, MIB};
+use core::time::Duration;
 
 /// A heap smaller than this has no helper.
 pub const HELPER_THRESHOLD: usize = 32 * MIB;
@@ -16,6 +17,9 @@ const SHARE: usize = 8;
 
 /// Enough to ride out a late wake-up of the helper, if four requests are not more.
 const AMPLE: usize = 16 * MIB;
+
+/// About what one core writes to memory that is in no cache.
+const WRITTEN_PER_MICROSECOND: usize = 8 * KIB;
 
 /// The recent demand for fresh memory.
 #[derive(Default, Debug)]
@@ -47,9 +51,25 @@ impl Demand {
     }
 }
 
+/// How long a helper that is called for a `request` lets pass before it prefaults, given its `stock`.
+///
+/// The worker is about to write what it has taken, and both would be slowed by sharing the memory's
+/// bandwidth. So unless the stock is nearly gone, the helper waits until that should be done.
+pub fn head_start(request: usize, stock: usize) -> Option<Duration> {
+    let micros = request.min(CHUNK_MAX) / WRITTEN_PER_MICROSECOND;
+    (request >= FRAME && stock / 2 >= request).then(|| Duration::from_micros(micros as u64))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_worker_gets_a_head_start_on_a_chunk_while_two_more_are_in_stock() {
+        assert_eq!(head_start(8 * MIB, 16 * MIB), Some(Duration::from_micros(1024)));
+        assert_eq!(head_start(8 * MIB, 8 * MIB), None);
+        assert_eq!(head_start(32 * KIB, 16 * MIB), None);
+    }
 
     #[test]
     fn marks_rise_with_demand_and_fall_without_it() {
