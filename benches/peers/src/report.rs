@@ -23,7 +23,7 @@ pub fn markdown(results: &Results) -> String {
     tables.extend([references(results), memory(results), verdicts(results)]);
     let tables: String = tables.iter().flatten().map(|t| format!("\n{t}")).collect();
     format!(
-        "{}.\nMedians of interleaved runs (n = {}); ± is half the interquartile range.\n\
+        "{}.\nMedians over {} interleaved rounds, with ratios taken within each; ± is half the interquartile range.\n\
          \"General\" is the small, medium and real workloads that were run.\n{}{tables}",
         results.machine,
         results.runs,
@@ -62,10 +62,9 @@ fn times(title: String, rows: &[&Row]) -> Option<Table> {
     let ratios = |row: &&Row| {
         let best = row.best(Entrant::is_peer, SECONDS).map(|best| best.1);
         let label = best.map(duration).unwrap_or_default();
-        line(&[&row.workload, &label], |name| {
-            let time = row.get(name, SECONDS)?;
-            let figure = best.map_or(duration(time), |best| ratio(time / best));
-            Some(figure + &spread(row, name))
+        line(&[&row.workload, &label], |name| match row.ratios_to_best(name, SECONDS) {
+            Some(ratios) => with_spread(&ratios, ratio),
+            None => time(row, name),
         })
     };
     let lines = rows.iter().map(ratios).collect();
@@ -98,7 +97,7 @@ fn references(results: &Results) -> Option<Table> {
             let setting = row.setting.map(|setting| format!(", {setting}")).unwrap_or_default();
             let cells = [
                 Some(format!("{}: {}{setting}", entrant.name, row.workload)),
-                figure(SECONDS, duration).map(|time| time + &spread(row, entrant.name)),
+                time(row, entrant.name),
                 row.ratio(entrant.name, OURS, SECONDS).map(ratio),
                 figure(FAULTS, count),
                 figure(PEAK, mebibytes),
@@ -153,14 +152,16 @@ fn verdicts(results: &Results) -> Option<Table> {
     Some(table)
 }
 
-pub fn spread(row: &Row, entrant: &str) -> String {
-    let figures = row.quartiles(entrant, SECONDS);
-    match figures.zip(row.get(entrant, SECONDS)) {
-        Some(((low, high), median)) => {
-            format!("{:>5}", format!(" ±{:.0}%", 50.0 * (high - low) / median))
-        }
-        None => String::new(),
-    }
+pub fn time(row: &Row, entrant: &str) -> Option<String> {
+    with_spread(row.samples(entrant, SECONDS)?, duration)
+}
+
+/// The median of `values`, and half their interquartile range if there is any.
+fn with_spread(values: &[f64], show: fn(f64) -> String) -> Option<String> {
+    let at = |q| quantile(values, q);
+    let percent = 50.0 * (at(0.75)? - at(0.25)?) / at(0.5)?;
+    let spread = if percent > 0.0 { format!(" ±{percent:.0}%") } else { String::new() };
+    Some(format!("{}{spread:>5}", show(at(0.5)?)))
 }
 
 /// Three significant digits, and all of a larger number.

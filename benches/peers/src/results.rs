@@ -86,19 +86,13 @@ impl Row {
         self.samples.contains_key(entrant)
     }
 
-    fn samples(&self, entrant: &str, figure: &str) -> Option<&[f64]> {
+    pub fn samples(&self, entrant: &str, figure: &str) -> Option<&[f64]> {
         Some(self.samples.get(entrant)?.get(figure)?)
     }
 
     /// The median of an entrant's runs.
     pub fn get(&self, entrant: &str, figure: &str) -> Option<f64> {
         quantile(self.samples(entrant, figure)?, 0.5)
-    }
-
-    /// The first and third quartiles of an entrant's runs, if there were several.
-    pub fn quartiles(&self, entrant: &str, figure: &str) -> Option<(f64, f64)> {
-        let samples = self.samples(entrant, figure).filter(|s| s.len() > 1)?;
-        Some((quantile(samples, 0.25)?, quantile(samples, 0.75)?))
     }
 
     /// The medians of the entrants that are wanted and took part.
@@ -114,14 +108,28 @@ impl Row {
         medians.min_by(|a, b| a.1.total_cmp(&b.1))
     }
 
-    /// An entrant's median over another's.
-    pub fn ratio(&self, entrant: &str, other: &str, figure: &str) -> Option<f64> {
-        Some(self.get(entrant, figure)? / self.get(other, figure)?)
+    /// An entrant's figure over another's, in each round. The two ran within seconds of each other,
+    /// so a slow spell of the machine mostly cancels out.
+    fn ratios(&self, entrant: &str, other: &str, figure: &str) -> Option<Vec<f64>> {
+        let rounds = self.samples(entrant, figure)?.iter().zip(self.samples(other, figure)?);
+        Some(rounds.map(|(ours, theirs)| ours / theirs).collect())
     }
 
-    /// An entrant's median over that of the best peer, tuned or not.
+    /// The median of those.
+    pub fn ratio(&self, entrant: &str, other: &str, figure: &str) -> Option<f64> {
+        quantile(&self.ratios(entrant, other, figure)?, 0.5)
+    }
+
+    /// Those against the peer, tuned or not, beside which the entrant does worst.
+    pub fn ratios_to_best(&self, entrant: &str, figure: &str) -> Option<Vec<f64>> {
+        let peers = ENTRANTS.iter().filter(|peer| peer.is_peer());
+        let ratios = peers.filter_map(|p| Some((p.name, self.ratio(entrant, p.name, figure)?)));
+        self.ratios(entrant, ratios.max_by(|a, b| a.1.total_cmp(&b.1))?.0, figure)
+    }
+
+    /// The median of those.
     pub fn to_best(&self, entrant: &str, figure: &str) -> Option<f64> {
-        self.ratio(entrant, self.best(Entrant::is_peer, figure)?.0, figure)
+        quantile(&self.ratios_to_best(entrant, figure)?, 0.5)
     }
 }
 
@@ -168,6 +176,13 @@ pub mod tests {
         let others = [("numaheap", 2.0), ("floor", 1.0)];
         let row = row("chunks", &[peers, others].concat());
         assert_eq!(row.to_best("numaheap", SECONDS), Some(0.5));
+    }
+
+    #[test]
+    fn a_slow_spell_that_starts_within_a_round_does_not_sway_a_ratio() {
+        let rounds = [(1.0, 2.0), (3.0, 2.0), (3.0, 6.0)];
+        let times = rounds.map(|(ours, theirs)| [("numaheap", ours), ("glibc", theirs)]);
+        assert_eq!(row("json", &times.concat()).to_best("numaheap", SECONDS), Some(0.5));
     }
 
     #[test]

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 
 use crate::machine;
-use crate::report::{count, duration, mebibytes, ratio, spread};
+use crate::report::{count, duration, mebibytes, ratio, time};
 use crate::results::{FAULTS, PEAK, Row, SECONDS};
 use crate::table::Table;
 use catalog::{LIBRARIES, PIPELINE, PIPELINE_SOURCE, WORKLOADS, Workload, best_peer};
@@ -99,9 +99,7 @@ fn tables(rows: &[(&Workload, Row)]) -> [Table; 5] {
         Some(vec![what, target.limit.to_string(), format!("{value:.3} {word}")])
     };
     [
-        by_allocator("Time", &|row, name| {
-            Some(duration(row.get(name, SECONDS)?) + &spread(row, name))
-        }),
+        by_allocator("Time", &time),
         by_allocator("Time over the best peer's", &|row, name| {
             Some(ratio(row.get(name, SECONDS)? / best_peer(row)?))
         }),
