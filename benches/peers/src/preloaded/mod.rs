@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 
 use crate::machine;
-use crate::report::{count, duration, mebibytes, ratio, time};
+use crate::report::{count, mebibytes, ratio, time};
 use crate::results::{FAULTS, PEAK, Row, SECONDS};
 use crate::table::Table;
 use catalog::{LIBRARIES, PIPELINE, PIPELINE_SOURCE, WORKLOADS, Workload, best_peer};
