@@ -43,6 +43,11 @@ pub fn remaining() -> usize {
     settings().options.limit.map_or(usize::MAX, |limit| limit.saturating_sub(charged()))
 }
 
+/// How far [`charge_anyway`] has gone past it.
+pub fn excess() -> usize {
+    settings().options.limit.map_or(0, |limit| charged().saturating_sub(limit))
+}
+
 /// Charges `bytes`, unless that would pass the limit.
 pub fn charge(bytes: usize) -> Result<(), Shortage> {
     let limit = settings().options.limit.unwrap_or(usize::MAX);

@@ -65,11 +65,14 @@ pub fn check_node(node: u32) -> Result<(), Error> {
     Ok(())
 }
 
-/// The node for a region near a device, or else near this thread; none if `numactl` has chosen.
+/// The node for a region near a device, or else near this thread; none if `numactl` has named some.
 pub fn node_near(device: Option<u32>) -> Option<u32> {
-    if numa::inherited_policy().is_ok_and(|policy| policy != Policy::Default) {
-        return None;
-    }
+    let device = match numa::inherited_policy().unwrap_or(Policy::Default) {
+        Policy::Default => device,
+        // The threads that prefault the region may run anywhere, so this too needs a node.
+        Policy::Local => None,
+        _ => return None,
+    };
     let near = device.map(Node).or_else(|| Some(numa::current_cpu_and_node().ok()?.1))?;
     Topology::SYSTEM.nearest(near, &usable_nodes()).map(|node| node.0)
 }

@@ -2,9 +2,9 @@
 
 use crate::node::arena::Want;
 use crate::node::giant::Giant;
-use crate::node::settings::settings;
-use crate::node::{Run, budget};
-use crate::policy::units::{CHUNK_MAX, MOVE_MIN, PAGE, Pages, RUN_MAX};
+use crate::node::settings::{hugetlb_size, settings};
+use crate::node::{Run, budget, purge};
+use crate::policy::units::{CHUNK_MAX, FRAME, MOVE_MIN, PAGE, Pages, RUN_MAX};
 use crate::sys::memory::{self, Extent};
 use crate::thread::cache::{Cache, run_of};
 use crate::thread::large::{self, Requester, giant_at, is_chunk, pages_for, want_for};
@@ -146,27 +146,34 @@ unsafe fn move_sparingly(
             return Some(moved);
         }
         // If the limit has no room for both blocks, the new one is paid for as the old one goes.
+        let goes_in_pieces = !is_giant && hugetlb_size().is_none();
         let (moved, is_owed) = match large::allocate(requester, new, false) {
             Some(moved) => (moved, false),
-            None => (supply::giant(requester.arena, new, size).ok()?, true),
+            None if goes_in_pieces => (supply::giant(requester.arena, new, size).ok()?, true),
+            None => return None,
         };
-        let mut rest = (!is_giant).then(as_run);
-        for offset in (0..size).step_by(CHUNK_MAX) {
-            let len = CHUNK_MAX.min(size - offset);
+        let (mut rest, mut offset) = ((!is_giant).then(as_run), 0);
+        while offset < size {
+            // Only whole frames are given back, so a piece ends on one.
+            let step = CHUNK_MAX - (block + offset) % FRAME;
+            let len = step.min(size - offset);
             copy(block + offset, moved + offset, len);
             budget::charge_anyway(if is_owed { len } else { 0 });
             match rest.take() {
                 Some(mut piece) => {
-                    rest = piece.split_off(Pages::holding(CHUNK_MAX));
+                    rest = piece.split_off(Pages::holding(step));
                     piece.release_now();
                 }
                 None => _ = memory::discard(Extent::new(block + offset, len)),
             }
+            offset += len;
         }
         rest.into_iter().for_each(Run::release);
         if is_giant {
             large::free(block, old);
         }
+        // The old block's two ends may still be charged.
+        purge::anywhere(budget::excess());
         Some(moved)
     }
 }

@@ -190,10 +190,14 @@ fn make_way_for_reserve(arena: &'static Arena, bytes: usize) -> bool {
     for other in Arena::all().filter(|other| !core::ptr::eq(*other, arena)) {
         other.purge(Scope::UNRESERVED, usize::MAX);
     }
-    if !fits() && slack() + arena.total(|totals| &totals.idle) >= bytes {
+    if fits() {
+        return true;
+    }
+    let can_fit = slack() + arena.total(|totals| &totals.idle) >= bytes;
+    if can_fit {
         arena.purge(Scope::All, usize::MAX);
     }
-    fits()
+    can_fit
 }
 
 fn reserve_in_pieces(arena: &'static Arena, bytes: usize) -> Result<(), Shortage> {
@@ -205,8 +209,9 @@ fn reserve_in_pieces(arena: &'static Arena, bytes: usize) -> Result<(), Shortage
     let take =
         |bytes: usize| arena.grow(Want::new(Pages::holding(bytes), Purpose::Reserve), manner);
     // The extra frame is for the small blocks that the program allocates between its large ones.
+    let extra = if piece == bytes { FRAME } else { 0 };
     let at_hand = Some(arena.longest_idle().bytes()).filter(|&longest| longest >= piece);
-    let ample = at_hand.unwrap_or(usize::MAX).min(piece + FRAME);
+    let ample = at_hand.unwrap_or(usize::MAX).min(piece + extra);
     let run = take(ample).or_else(|_| insist(piece, || take(piece)))?;
     // This piece is held meanwhile, or the next would be the same pages.
     let rest = reserve_in_pieces(arena, bytes - piece);

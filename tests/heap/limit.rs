@@ -115,9 +115,10 @@ fn a_block_that_is_copied_piece_by_piece_is_not_counted_twice() {
         let (mut block, _obstacle) = (block.fill(), Block::new(40 * MIB));
         assert!(!block.start().addr().is_multiple_of(2 * MIB));
         assert!(!block.try_resize(580 * MIB));
-        block.resize(520 * MIB);
+        block.resize(550 * MIB);
         block.verify();
-        assert!(Block::try_new(60 * MIB).is_none());
+        check!(numaheap::stats().resident, <= 600 * MIB);
+        assert!(Block::try_new(20 * MIB).is_none());
         drop(block.fill());
         drop(Block::new(540 * MIB));
         check!(peak(), < 600 * MIB + OUTSIDE);

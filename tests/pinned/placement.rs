@@ -42,6 +42,20 @@ fn prefer(node: Option<u32>) {
     assert_eq!(result, 0);
 }
 
+/// Ties this thread to its CPU, does what `numactl --localalloc` does, and returns the node.
+fn stay_local() -> u32 {
+    let (mut cpu, mut node) = (0_u32, 0_u32);
+    // SAFETY: the kernel writes the two integers and reads the set, for which zeroes are valid.
+    unsafe {
+        assert_eq!(libc::syscall(libc::SYS_getcpu, &mut cpu, &mut node, 0_usize), 0);
+        let mut cpus = std::mem::zeroed();
+        libc::CPU_SET(cpu as usize, &mut cpus);
+        assert_eq!(libc::sched_setaffinity(0, size_of_val(&cpus), &cpus), 0);
+        assert_eq!(libc::syscall(libc::SYS_set_mempolicy, 4_usize, 0_usize, 0_usize), 0);
+    }
+    node
+}
+
 #[test]
 fn the_builders_node_comes_before_numactl_and_that_before_the_device() {
     let Some(_turn) = may_lock(3 * MIB) else {
@@ -64,6 +78,10 @@ fn the_builders_node_comes_before_numactl_and_that_before_the_device() {
             assert_eq!(nodes_of_buffer(builder().backend(Near(node))), Some([other; 2]));
             assert_eq!(nodes_of_buffer(builder().node(node)), Some([node; 2]));
             assert_eq!(nodes_of_buffer(builder().node(node).backend(Near(other))), Some([node; 2]));
+        }
+        let here = stay_local();
+        for &node in nodes.iter().filter(|_| nodes.contains(&here)) {
+            assert_eq!(nodes_of_buffer(builder().backend(Near(node))), Some([here; 2]));
         }
     };
     thread::spawn(check).join().unwrap();

@@ -2,7 +2,8 @@
 
 use super::{UNHELPED, alone, layout};
 use crate::heap;
-use crate::sys::sync;
+use crate::sys::ids::CpuSet;
+use crate::sys::{numa, sync, thread};
 
 const SIZE: usize = 24;
 
@@ -22,6 +23,9 @@ fn cached_after_freeing(blocks: Vec<usize>) -> usize {
 #[test]
 fn a_mass_of_frees_leaves_little_in_a_bin_until_that_has_run_empty() {
     alone(|| {
+        // A thread that moved to another node would empty its bins.
+        let cpu = numa::current_cpu().unwrap_or(0).to_string();
+        _ = thread::set_affinity(&CpuSet::parse(&cpu).unwrap());
         assert!(cached_after_freeing(allocate(20_000)) <= 256);
         if sync::heavy_fence_refused() {
             return eprintln!("skipped: without membarrier, bins stay small");
