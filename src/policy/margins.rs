@@ -1,6 +1,6 @@
 //! How far the heap stays from a limit that is not its own: RAM, a cgroup, `ulimit -v`, a node.
 
-use super::units::{CHUNK_MAX, GIB, MIB};
+use super::units::{GIB, MIB};
 
 /// How many more bytes can be used before each margin is entered. Negative inside it.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -42,9 +42,10 @@ pub fn allowance(slack: isize) -> isize {
 pub const READING_LIFE: u64 = 100;
 
 /// What a node has left above the point where the kernel starts to spill by itself. Its
-/// watermarks come to about a hundredth of the node, and the margin must also hold a chunk.
+/// watermarks come to about a hundredth of a large node. With huge pages on, they are tens of
+/// mebibytes on the smallest.
 pub fn node_slack(total: usize, available: usize) -> isize {
-    available as isize - (total / 64).clamp(CHUNK_MAX, GIB).min(total / 4) as isize
+    available as isize - (total / 64).clamp(64 * MIB, GIB).min(total / 4) as isize
 }
 
 /// How much to map beyond a request, so that calls that lock the address space stay rare.
@@ -62,6 +63,13 @@ mod tests {
         assert!(at(GIB).to_prefault > 0);
         assert!(at(GIB / 2).to_prefault < 0 && at(GIB / 2).to_keep > 0);
         assert!(at(GIB / 8).to_keep < 0);
+    }
+
+    #[test]
+    fn a_small_node_is_full_before_the_kernels_watermarks_are_reached() {
+        // The high watermark of a node of 768 MiB, in `/proc/zoneinfo`.
+        assert!(node_slack(768 * MIB, 10_628 * 4096) < 0);
+        assert!(node_slack(768 * MIB, 100 * MIB) > 0);
     }
 
     #[test]
