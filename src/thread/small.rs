@@ -339,7 +339,9 @@ mod tests {
             let layout = Layout::from_size_align(size, 8).unwrap();
             let class = Class::of(layout).unwrap();
             let most = next_capacity(Some(class), usize::MAX / 2, Miss::Full, true);
-            let mut blocks: Vec<_> = (0..=most).map(|_| heap::allocate(layout, CONFIG)).collect();
+            // There are some to spare, since a block that a profile has sampled enters no bin.
+            let mut blocks: Vec<_> =
+                (0..most + 16).map(|_| heap::allocate(layout, CONFIG)).collect();
             if sync::heavy_fence_refused() {
                 return eprintln!("skipped: without membarrier, bins stay small");
             }
@@ -352,7 +354,9 @@ mod tests {
             }
             arena.run_errands();
             arena.desk.takes_errands.store(true, Relaxed);
-            free_one();
+            while bin.len() == most {
+                free_one();
+            }
             arena.desk.takes_errands.store(false, Relaxed);
             assert_eq!(arena.bytes_on_trays(), flush_batch(most) * class.size(), "size {size}");
             assert!(arena.run_errands() && arena.bytes_on_trays() == 0);
