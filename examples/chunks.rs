@@ -3,16 +3,14 @@
 //!     cargo run --release --example chunks
 //!
 //! Five ways of getting the memory take turns, each run in a fresh process. The workload itself
-//! is in `src/bin/numaheap/bench/chunks.rs`; `numaheap scale` runs it at other sizes.
+//! is in `src/bench/chunks.rs`; `numaheap scale` runs it at other sizes.
 
 #[cfg(target_os = "linux")]
-#[path = "../src/bin/numaheap/bench/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "shared with `numaheap scale`")]
-mod bench;
+use numaheap::internal::bench;
+
 #[cfg(target_os = "linux")]
-#[path = "../src/sys/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "shared with the library")]
-mod sys;
+#[global_allocator]
+static ALLOCATOR: bench::Chosen = bench::Chosen;
 
 #[cfg(target_os = "linux")]
 fn main() -> bench::Result<()> {

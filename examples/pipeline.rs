@@ -4,16 +4,14 @@
 //!     cargo run --release --example pipeline
 //!
 //! The allocators take turns, each run in a fresh process. The workload itself is in
-//! `src/bin/numaheap/bench/pipeline.rs`; `numaheap scale` runs it at other sizes.
+//! `src/bench/pipeline.rs`; `numaheap scale` runs it at other sizes.
 
 #[cfg(target_os = "linux")]
-#[path = "../src/bin/numaheap/bench/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "shared with `numaheap scale`")]
-mod bench;
+use numaheap::internal::bench;
+
 #[cfg(target_os = "linux")]
-#[path = "../src/sys/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "shared with the library")]
-mod sys;
+#[global_allocator]
+static ALLOCATOR: bench::Chosen = bench::Chosen;
 
 #[cfg(target_os = "linux")]
 fn main() -> bench::Result<()> {

@@ -7,18 +7,6 @@
 //! operations does not depend on `HEAP`, so runs at different sizes can be compared. In a sound
 //! heap every column stays level; a damaged block ends the run with a panic.
 
-#[cfg(target_os = "linux")]
-#[path = "../src/options/parse.rs"]
-#[allow(dead_code, reason = "shared with the library")]
-mod parse;
-#[cfg(target_os = "linux")]
-#[path = "../src/sys/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "shared with the library")]
-mod sys;
-
-#[cfg(target_os = "linux")]
-use numaheap::HugePages;
-
 #[global_allocator]
 static HEAP: numaheap::NumaHeap = numaheap::NumaHeap::new();
 
@@ -41,9 +29,8 @@ mod soak {
     use std::{env, thread};
 
     use fastrand::Rng;
-
-    use crate::parse;
-    use crate::sys::{file, headroom};
+    use numaheap::internal::options::parse;
+    use numaheap::internal::sys::{file, headroom};
 
     /// A range of sizes in bytes, and how many operations of a thread's life fall in it. Each kind
     /// holds a third of the heap, and the counts give each a like share of the time.

@@ -61,6 +61,9 @@
 
 #![deny(unsafe_code)]
 
+#[cfg(all(feature = "internal", target_os = "linux"))]
+#[doc(hidden)]
+mod bench;
 #[cfg(all(feature = "checked", target_os = "linux", target_pointer_width = "64"))]
 mod checked;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
@@ -76,11 +79,13 @@ mod manual;
 mod node;
 #[cfg(feature = "allocator-api2")]
 mod on_node;
+#[cfg_attr(feature = "internal", allow(missing_docs))]
 mod options;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod policy;
 mod report;
 #[cfg(target_os = "linux")]
+#[doc(hidden)]
 mod sys;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod thread;
@@ -92,6 +97,21 @@ pub mod hwloc;
 pub mod pinned;
 #[cfg(feature = "profile")]
 pub mod profile;
+
+/// What the program, the examples and the fuzzers share with the heap. No part of the API.
+#[cfg(all(feature = "internal", target_os = "linux"))]
+#[doc(hidden)]
+pub mod internal {
+    pub mod bench {
+        pub use crate::bench::*;
+    }
+    pub mod options {
+        pub use crate::options::*;
+    }
+    pub mod sys {
+        pub use crate::sys::*;
+    }
+}
 
 #[cfg(all(feature = "internal-capi", target_os = "linux", target_pointer_width = "64"))]
 #[doc(hidden)]

@@ -4,10 +4,11 @@
 //! allocator.
 
 #![allow(unsafe_code)]
+#![allow(clippy::new_without_default, reason = "exported under `internal` alone")]
 
 pub mod bell;
 pub mod call;
-mod cgroup;
+pub mod cgroup;
 pub mod clock;
 #[cfg(test)]
 pub mod fault;

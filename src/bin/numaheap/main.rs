@@ -1,31 +1,26 @@
 //! The `numaheap` program: `doctor`, `scale` and `run`. `docs/cli.md` is its manual.
 //!
-//! It compiles the library's `sys` layer and options as modules of its own, so that it sees
-//! the machine exactly as the heap does, and neither has to be public.
+//! It uses the library's own `sys` layer and options, so it sees the machine as the heap does.
 
 #![deny(unsafe_code)]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("the numaheap program is for Linux; build without the `cli` feature");
 
-#[allow(dead_code, unused_imports, reason = "shared with the examples")]
-mod bench;
 mod doctor;
-#[path = "../../options/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "shared with the library")]
-mod options;
 mod run;
 mod scale;
-#[path = "../../sys/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "shared with the library")]
-mod sys;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+use numaheap::internal::{bench, options, sys};
 
 use bench::Result;
 use options::parse;
+
+#[global_allocator]
+static ALLOCATOR: bench::Chosen = bench::Chosen;
 
 /// Tools for numaheap, a NUMA-aware memory allocator
 #[derive(Parser)]

@@ -31,7 +31,7 @@ impl Gate {
         *self.to_reserve.lock().unwrap().entry(node).or_default() += bytes;
         self.barrier.wait();
         let sum = self.to_reserve.lock().unwrap().remove(&node);
-        if let Some(Err(error)) = sum.map(numaheap::reserve) {
+        if let Some(Err(error)) = sum.map(crate::reserve) {
             give_up(format!("reserve: {error}"));
         }
     }
@@ -98,7 +98,7 @@ pub const BINDS: bool = cfg!(all(feature = "hwloc", target_pointer_width = "64")
 /// Gives each worker a CPU: whole cores first, and neighbours in the list share caches.
 #[cfg(all(feature = "hwloc", target_pointer_width = "64"))]
 fn binder() -> impl Fn(usize) {
-    use numaheap::hwloc::{Topology, bind_thread};
+    use crate::hwloc::{Topology, bind_thread};
     let machine = Topology::system().unwrap_or_else(|error| give_up(error));
     let cpus = machine.binding_order();
     move |index| bind_thread(cpus[index % cpus.len()]).unwrap_or_else(|error| give_up(error))

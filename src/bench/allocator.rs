@@ -10,14 +10,10 @@ use std::ffi::CStr;
 use std::sync::LazyLock;
 use std::{io, ptr, slice};
 
-use numaheap::NumaHeap;
-
 use super::race::give_up;
 use super::trial::{Method, VARIABLE};
+use crate::NumaHeap;
 use crate::sys::topology::Topology;
-
-#[global_allocator]
-static ALLOCATOR: Chosen = Chosen;
 
 static HEAP: NumaHeap = NumaHeap::new();
 
@@ -34,7 +30,8 @@ static CHOICE: LazyLock<&(dyn GlobalAlloc + Sync)> = LazyLock::new(|| {
     }
 });
 
-struct Chosen;
+/// The global allocator of a program that runs trials.
+pub struct Chosen;
 
 // SAFETY: every call goes, unchanged, to one and the same allocator.
 unsafe impl GlobalAlloc for Chosen {

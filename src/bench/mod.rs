@@ -5,7 +5,7 @@
 //! cold heap is cold: the program starts itself again with the trial in a variable, and the child
 //! prints a [`Sample`]. A *contest* is several rounds in which each method has one trial.
 //!
-//! A program that includes this module gets its global allocator, and calls [`serve_trial`] first.
+//! A program that runs trials makes [`Chosen`] its global allocator, and calls [`serve_trial`] first.
 
 pub mod account;
 mod allocator;
@@ -16,6 +16,7 @@ mod race;
 mod table;
 mod trial;
 
+pub use allocator::Chosen;
 pub use contest::{Contest, Outcome, caveats, free_memory, thread_counts};
 pub use table::{Size, percent, table};
 pub use trial::{Method, Sample, Work, Workload, serve_trial};
