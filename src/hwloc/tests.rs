@@ -3,6 +3,7 @@
 use std::fs;
 
 use super::*;
+use crate::sys::fixture::skip;
 use crate::sys::ids::{CpuSet, NodeSet};
 use crate::sys::topology::{self, Node};
 
@@ -73,7 +74,7 @@ fn a_bound_thread_runs_on_its_cpu() {
 fn hwloc_agrees_with_sysfs() {
     let sysfs = topology::Topology::SYSTEM;
     let Some(online) = sysfs.try_online_cpus() else {
-        return eprintln!("skipped: /sys lists no CPUs here");
+        return skip("/sys lists no CPUs here");
     };
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let field = |name| status.lines().find_map(|line| line.strip_prefix(name));

@@ -1,8 +1,17 @@
-//! Temporary trees of files that stand in for `/sys` and `/proc` in tests.
+//! What unit tests share: trees of files that stand in for `/sys` and `/proc`, and a way to skip.
 
-use std::fs;
+use std::io::{self, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::{env, fs, thread};
+
+/// Says, past the harness's capture, why the test can't run here. Where a script has prepared the
+/// machine for the test, it fails instead.
+pub fn skip(why: &str) {
+    assert!(env::var_os("HEAP_TESTS_NO_SKIPPING").is_none(), "the test must run here, but: {why}");
+    let line = format!("skipped: {}: {why}\n", thread::current().name().unwrap_or_default());
+    io::stderr().write_all(line.as_bytes()).unwrap();
+}
 
 /// An empty directory, removed with all its contents on drop.
 pub struct Tree(String);
@@ -11,7 +20,7 @@ impl Tree {
     pub fn new() -> Self {
         static MADE: AtomicU32 = AtomicU32::new(0);
         let serial = MADE.fetch_add(1, Ordering::Relaxed);
-        let root = std::env::temp_dir().join(format!("numaheap-{}-{serial}", std::process::id()));
+        let root = env::temp_dir().join(format!("numaheap-{}-{serial}", std::process::id()));
         fs::create_dir_all(&root).unwrap();
         Self(root.into_os_string().into_string().unwrap())
     }

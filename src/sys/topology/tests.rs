@@ -1,5 +1,5 @@
 use super::*;
-use crate::sys::fixture::Tree;
+use crate::sys::fixture::{Tree, skip};
 
 fn nodes(list: &str) -> NodeSet {
     NodeSet::parse(list).unwrap()
@@ -146,7 +146,7 @@ fn the_setting_for_the_huge_page_size_overrides_the_general_one() {
 fn this_machine_agrees_with_getcpu() {
     let machine = Topology::SYSTEM;
     if machine.try_online().is_none() {
-        return eprintln!("skipped: /sys lists no nodes here");
+        return skip("/sys lists no nodes here");
     }
     let (mut cpu, mut node) = (0u32, 0u32);
     // SAFETY: both pointers are to live integers, and the third argument is unused.
