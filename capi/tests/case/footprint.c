@@ -1,0 +1,196 @@
+/* Memory that the program does not write costs no more than on glibc. */
+
+#include "case.h"
+
+#define EITHER_WAY DEFAULTS, NO_HELPER
+
+static void take_and_touch(size_t count, size_t size) {
+    while (count--) memset(taken(size), 1, 16);
+}
+
+CASE(untouched_buffers, EITHER_WAY, HARDENED) {
+    take_and_touch(1000, 8 * MIB);
+    near_glibc("MiB", peak_mib(), 1, 48);
+}
+
+CASE(buffers_touched_afterwards, EITHER_WAY) {
+    char *buffers[1000];
+    for (size_t i = 0; i < COUNT(buffers); i++) buffers[i] = taken(8 * MIB);
+    for (size_t i = 0; i < COUNT(buffers); i++) memset(buffers[i], 1, 16);
+    near_glibc("MiB", peak_mib(), 1, 48);
+}
+
+/* The process can then no longer open its own page map. */
+CASE(untouched_buffers_after_setuid, DEFAULTS) {
+    needs_root();
+    CHECK(!setuid(65534));
+    take_and_touch(250, 8 * MIB);
+    at_most("MiB", peak_mib(), 48);
+}
+
+/* As NumPy's `zeros` does. Reading them all maps the kernel's page of zeroes, which is no evidence. */
+CASE(zeroed_arrays, EITHER_WAY) {
+    for (int i = 0; i < 500; i++) {
+        char *array = calloc(2000000, 1);
+        CHECK(array && (i >= 20 || is_all(array, 0, 2000000)));
+        array[random_below(2000000)] = 1;
+    }
+    near_glibc("MiB", peak_mib(), 1, 48);
+}
+
+CASE(sparse_table, EITHER_WAY) {
+    char *table = calloc(2, GIB);
+    CHECK(table);
+    for (int i = 0; i < 2000; i++) table[random_below(2 * GIB)]++;
+    near_glibc("MiB", peak_mib(), 1, 48);
+}
+
+/* What `xz -9` takes, and about what it writes for a few lines of text. */
+CASE(compressor_with_little_input, EITHER_WAY) {
+    char *hashes = calloc(65, MIB);
+    filled(250 * KIB), take_and_touch(1, 97 * MIB), take_and_touch(1, 512 * MIB);
+    for (int i = 0; i < 150; i++) hashes[random_below(65 * MIB)] = 1;
+    near_glibc("MiB", peak_mib(), 1, 4);
+}
+
+CASE(fiber_stacks, EITHER_WAY) {
+    for (int i = 0; i < 12000; i++) {
+        size_t size = i % 6 == 5 ? 256 * KIB : 64 * KIB;
+        memset(taken(size) + size - 8 * KIB, 1, 8 * KIB);
+    }
+    near_glibc("MiB", peak_mib(), 1.1, 16);
+}
+
+CASE(gaps_between_aligned_blocks, EITHER_WAY) {
+    for (int i = 0; i < 4500; i++) {
+        size_t size = i < 4000 ? 16 * KIB : 4 * KIB, alignment = i < 4000 ? 64 * KIB : 2 * MIB;
+        void *block;
+        CHECK(!posix_memalign(&block, alignment, size) && is_aligned(block, alignment));
+        memset(block, 1, size);
+    }
+    near_glibc("MiB", peak_mib(), 1.1, 16);
+}
+
+/* A reader takes room for the worst case, and gives back what it did not need. */
+CASE(shrunk_capacity, EITHER_WAY) {
+    for (int i = 0; i < 1000; i++) CHECK(realloc(memset(taken(8 * MIB), 1, 20 * KIB), i % 2 ? 20 * KIB : 300 * KIB));
+    near_glibc("MiB", peak_mib(), 1.1, 16);
+}
+
+CASE(dense_beside_thin, EITHER_WAY) {
+    for (int i = 0; i < 200; i++) filled(MIB), take_and_touch(1, 8 * MIB);
+    near_glibc("MiB", peak_mib(), 1.1, 16);
+}
+
+CASE(dense_and_thin_of_one_size, EITHER_WAY) {
+    for (int i = 0; i < 32; i++) filled(4 * MIB), take_and_touch(7, 4 * MIB);
+    near_glibc("MiB", peak_mib(), 1, 128);
+}
+
+CASE(habit_turns_thin, EITHER_WAY) {
+    fill_many(32, 8 * MIB);
+    for (int i = 0; i < 250; i++) {
+        char *buffer = taken(8 * MIB);
+        for (size_t at = MIB; at < 8 * MIB; at += 2 * MIB) buffer[at] = 1;
+    }
+    near_glibc("MiB", peak_mib(), 1, 128);
+}
+
+CASE(one_block_in_33_survives, EITHER_WAY) {
+    size_t count = GIB / (4 * KIB);
+    void **blocks = fill_many(count, 4 * KIB);
+    for (size_t i = 0; i < count; i += 33) free_many(blocks + i + 1, count - i > 32 ? 32 : count - i - 1);
+    malloc_trim(0);
+    near_glibc("MiB", resident_mib(), 1.1, 16);
+}
+
+/* Each doubling of size is as likely as the next. */
+static void *random_block(size_t least, size_t most) {
+    size_t base = least << random_below(__builtin_ctzl(most / least)), size = base + random_below(base);
+    char *block = taken(size);
+    for (size_t at = 0; at < size; at += 4 * KIB) block[at] = 1;
+    block[size - 1] = 1;
+    return block;
+}
+
+static void *age(void *unused) {
+    static const size_t sizes[][2] = {{16, 128}, {64, 512}, {16, 64}, {32, 2 * KIB}};
+    size_t full = 150000, held = 0;
+    void **blocks = taken(full * sizeof *blocks);
+    for (int round = 0; round < 12; round++) {
+        while (held < full) blocks[held++] = random_block(sizes[round % 4][0], sizes[round % 4][1]);
+        while (held > full / 5) {
+            void **victim = &blocks[random_below(held)];
+            free(*victim);
+            *victim = blocks[--held];
+        }
+    }
+    return unused;
+}
+
+CASE(aged_heap, EITHER_WAY) {
+    on_threads(1, age);
+    near_glibc("MiB", peak_mib(), 1.1, 16);
+}
+
+static void *churn(void *unused) {
+    void *blocks[256] = {0};
+    for (int i = 0; i < 300000; i++) {
+        void **block = &blocks[random_below(COUNT(blocks))];
+        free(*block);
+        *block = random_block(KIB, 256 * KIB);
+    }
+    return unused;
+}
+
+CASE(medium_churn, EITHER_WAY) {
+    on_threads(2, churn);
+    near_glibc("MiB", peak_mib(), 1.1, 16);
+}
+
+CASE(short_lived_children, EITHER_WAY) {
+    double *added = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    fill_many(64 * KIB, 256);
+    for (int job = 0; job < 50; job++, filled(100)) IN_CHILD {
+        for (size_t size = 16; size <= 32 * KIB; size += size / 4) filled(size), filled(size);
+        *added += read_number("/proc/self/smaps_rollup", "Private_Dirty:") / 1024.0;
+    }
+    at_most("MiB for each child", *added / 50, 1);
+}
+
+static void *leave_holes(void *unused) {
+    void **blocks = fill_many(256 * KIB, 256);
+    for (size_t i = 0; i < 256 * KIB; i += 8) free_many(blocks + i, 7);
+    return unused;
+}
+
+CASE(holes_of_an_ended_thread_are_used, EITHER_WAY) {
+    needs_numaheap();
+    filled(256);
+    on_threads(1, leave_holes);
+    double before = resident_mib();
+    for (size_t i = 0; i < 192 * KIB; i++) filled(256);
+    at_most("MiB more for 48 MiB", resident_mib() - before, 8);
+}
+
+static pthread_barrier_t all_alive;
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+
+static void *fill_cache(void *unused) {
+    pthread_mutex_lock(&turn);
+    for (size_t size = 64; size <= 64 * KIB; size += size / 2) {
+        size_t count = 64 * KIB / size;
+        void **blocks = fill_many(count, size);
+        free_many(blocks, count);
+        free(blocks);
+    }
+    pthread_mutex_unlock(&turn);
+    pthread_barrier_wait(&all_alive);
+    return unused;
+}
+
+CASE(caches_share_one_cap, EITHER_WAY) {
+    pthread_barrier_init(&all_alive, NULL, 200);
+    on_threads(200, fill_cache);
+    near_glibc("MiB", peak_mib(), 1.1, 16);
+}

@@ -1,0 +1,88 @@
+/* Memory that the program does write gets huge pages. */
+
+#include "case.h"
+
+CASE(filled_buffers, DEFAULTS, NO_HELPER, HARDENED) {
+    needs_huge_pages();
+    long before = fault_count();
+    fill_many(128, 8 * MIB);
+    at_most("faults", fault_count() - before, 8000);
+}
+
+static char *buffers[64];
+
+static void *fill_half_of_each(void *number) {
+    for (size_t i = 0; i < COUNT(buffers); i++) memset(buffers[i] + (size_t)number * 4 * MIB, 1, 4 * MIB);
+    return NULL;
+}
+
+CASE(buffers_taken_first_and_filled_later, DEFAULTS, HARDENED) {
+    needs_huge_pages();
+    for (size_t i = 0; i < COUNT(buffers); i++) buffers[i] = taken(8 * MIB);
+    on_threads(2, fill_half_of_each);
+    at_least("of memory in huge pages", huge_share(), 0.5);
+}
+
+CASE(habit_turns_dense, DEFAULTS, NO_HELPER) {
+    needs_huge_pages();
+    for (int i = 0; i < 100; i++) *(char *)taken(8 * MIB) = 1;
+    fill_many(64, 8 * MIB);
+    at_least("of memory in huge pages", huge_share(), 0.75);
+}
+
+CASE(reserve_is_prefaulted, "NUMAHEAP_RESERVE=128M") {
+    needs_huge_pages();
+    filled(100);
+    at_least("MiB", resident_mib(), 128);
+    long before = fault_count();
+    fill_many(14, 8 * MIB);
+    at_most("faults", fault_count() - before, 200);
+}
+
+/* A cache evicts a third of its entries, trims, and fills up again. */
+CASE(split_pages_are_regained, DEFAULTS) {
+    needs_huge_pages();
+    void **entries = fill_many(512, 512 * KIB);
+    double before = huge_share();
+    at_least("of memory in huge pages at first", before, 0.5);
+    for (int i = 0; i < 512; i++)
+        if (random_below(3) == 0) free(entries[i]), entries[i] = NULL;
+    malloc_trim(0);
+    for (int i = 0; i < 512; i++)
+        if (!entries[i]) entries[i] = filled(512 * KIB);
+    EVENTUALLY(huge_share() > before - 0.2);
+}
+
+/* How many of the addresses lie in mappings where the kernel may make huge pages. */
+static size_t count_eligible(void **addresses, size_t count) {
+    char line[512];
+    size_t inside = 0, eligible = 0;
+    FILE *maps = fopen("/proc/self/smaps", "r");
+    while (fgets(line, sizeof line, maps)) {
+        void *start, *end;
+        int is_eligible;
+        if (sscanf(line, "THPeligible: %d", &is_eligible) == 1) eligible += is_eligible * inside;
+        if (sscanf(line, "%p-%p", &start, &end) != 2) continue;
+        inside = 0;
+        for (size_t i = 0; i < count; i++) inside += start <= addresses[i] && addresses[i] < end;
+    }
+    fclose(maps);
+    return eligible;
+}
+
+/* khugepaged fills up any huge page's worth that has one page in it, if its mapping allows. */
+CASE(kernel_cannot_refill_what_went_back, DEFAULTS) {
+    needs_huge_pages();
+    void **blocks = fill_many(4096, 256 * KIB), *survivors[256];
+    /* Every other 2 MiB stays full, so that the two kinds alternate. */
+    size_t count = 0;
+    for (size_t i = 0; i < 4096; i++) {
+        uintptr_t address = (uintptr_t)blocks[i];
+        if (address / (2 * MIB) % 2) continue;
+        if (address % (2 * MIB) / (256 * KIB) == 3 && count < COUNT(survivors)) survivors[count++] = blocks[i];
+        else free(blocks[i]);
+    }
+    malloc_trim(0);
+    CHECK(count > 200);
+    at_most("thin huge pages open to khugepaged", count_eligible(survivors, count), 0);
+}

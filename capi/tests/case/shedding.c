@@ -1,0 +1,83 @@
+/* glibc unmaps a block over 32 MiB, so nothing that the program set on it reaches later blocks. */
+
+#include "case.h"
+
+#include <linux/mempolicy.h>
+
+enum { LATER = 48 };
+
+/* Whether any of the blocks lies in a mapping that has this among its VmFlags. */
+static bool any_has_flag(char **starts, size_t *sizes, const char *flag) {
+    char line[512];
+    bool overlaps = false, found = false;
+    FILE *maps = fopen("/proc/self/smaps", "r");
+    while (fgets(line, sizeof line, maps)) {
+        void *start, *end;
+        if (sscanf(line, "%p-%p", &start, &end) == 2) {
+            overlaps = false;
+            for (int i = 0; i < LATER; i++) overlaps |= starts[i] < (char *)end && (char *)start < starts[i] + sizes[i];
+        }
+        found |= overlaps && strncmp(line, "VmFlags:", 8) == 0 && strstr(line, flag);
+    }
+    fclose(maps);
+    return found;
+}
+
+static bool has_own_policy(void *address) {
+    int mode = MPOL_DEFAULT;
+    syscall(SYS_get_mempolicy, &mode, NULL, 0, address, MPOL_F_ADDR);
+    return mode == MPOL_INTERLEAVE;
+}
+
+/* Marks a block, or a piece in its middle, frees it, and looks at the blocks that follow. */
+static void sheds(int (*mark)(void *, size_t, int), int how, const char *flag) {
+    for (int whole = 0; whole < 2; whole++) IN_CHILD {
+        size_t size = whole ? 32 * MIB + 2 * PAGE : 40 * MIB;
+        char *block = whole ? filled(size) : memset(realloc(filled(MIB), size), 1, size);
+        char *start = block + -(uintptr_t)block % PAGE + (whole ? 0 : 9 * MIB);
+        if (mark(start, whole ? 32 * MIB : MIB, how)) skip("the kernel refuses the mark");
+        free(block);
+        CHECK(read_number("/proc/self/status", "VmLck:") == 0);
+
+        char *later[LATER];
+        size_t sizes[LATER];
+        for (int i = 0; i < LATER; i++) {
+            sizes[i] = i == (whole ? LATER - 1 : 0) ? size : i % 2 ? MIB : 100 * KIB;
+            later[i] = filled(sizes[i]);
+            for (size_t at = 0; at < sizes[i]; at += MIB) CHECK(!has_own_policy(later[i] + at));
+        }
+        CHECK(!flag || !any_has_flag(later, sizes, flag));
+        IN_CHILD for (int i = 0; i < LATER; i++) CHECK(is_all(later[i], 1, sizes[i]));
+    }
+}
+
+CASE(sheds_advice_on_fork, DEFAULTS) {
+    sheds(madvise, MADV_DONTFORK, " dc");
+    sheds(madvise, MADV_WIPEONFORK, " wf");
+}
+
+CASE(sheds_other_advice, DEFAULTS) {
+    sheds(madvise, MADV_DONTDUMP, " dd");
+    sheds(madvise, MADV_SEQUENTIAL, " sr");
+}
+
+static int lock(void *start, size_t size, int flags) {
+    return mlock2(start, size < MIB ? size : MIB, flags);
+}
+
+CASE(sheds_locks, DEFAULTS) {
+    sheds(lock, 0, " lo");
+}
+
+CASE(sheds_protection, DEFAULTS) {
+    sheds(mprotect, PROT_NONE, NULL);
+    sheds(mprotect, PROT_READ | PROT_WRITE | PROT_EXEC, " ex");
+}
+
+static int set_policy(void *start, size_t size, int mode) {
+    return syscall(SYS_mbind, start, size, mode, &(unsigned long){1}, 64, 0);
+}
+
+CASE(sheds_memory_policy, DEFAULTS) {
+    sheds(set_policy, MPOL_INTERLEAVE, NULL);
+}
