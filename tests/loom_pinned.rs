@@ -3,23 +3,24 @@
 #![cfg(feature = "pinned")]
 #![allow(dead_code, unused_imports, unused_macros)]
 
-#[path = "../src/pinned/backend.rs"]
-mod backend;
-#[path = "../src/pinned/error.rs"]
-mod error;
-#[path = "../src/pinned/inbox.rs"]
-mod inbox;
-#[path = "../src/pinned/lane.rs"]
-mod lane;
-#[path = "../src/pinned/routes.rs"]
-mod routes;
-#[path = "../src/pinned/shelf.rs"]
-mod shelf;
-#[path = "../src/pinned/table.rs"]
-mod table;
-
-mod block {
-    pub type Block = Box<super::Block>;
+#[path = "../src/pinned"]
+mod pinned {
+    pub mod backend {
+        mod traits;
+        pub use traits::*;
+    }
+    pub mod error;
+    pub mod lanes {
+        pub mod inbox;
+        pub mod lane;
+        pub mod routes;
+        pub mod table;
+    }
+    pub mod pool {
+        pub mod shelf;
+    }
+    pub(crate) use crate::sync;
+    pub use error::{Error, ErrorKind};
 }
 
 mod sync {
@@ -130,13 +131,14 @@ mod sync {
     }
 }
 
-use backend::{Event, Stream, StreamId};
-use error::{Error, ErrorKind};
-use lane::{Item, Lane};
 use loom::cell::UnsafeCell;
 use loom::thread;
-use routes::Routes;
-use shelf::{Pushed, Shelf};
+use pinned::backend::{Event, Stream, StreamId};
+use pinned::error::{Error, ErrorKind};
+use pinned::lanes::lane::{Item, Lane};
+use pinned::lanes::routes::Routes;
+use pinned::lanes::{inbox, table};
+use pinned::pool::shelf::{Pushed, Shelf};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -341,7 +343,7 @@ fn two_threads_release_on_one_stream_while_a_third_reclaims() {
 #[test]
 fn a_route_leaves_the_table_only_without_a_user_or_a_block() {
     model(|| {
-        let (routes, device) = (Arc::new(Routes::new()), Device::new(usize::MAX));
+        let (routes, device) = (Arc::new(Routes::<Box<Block>>::new()), Device::new(usize::MAX));
         let stream: Arc<dyn Stream> = Arc::new(device.clone());
         // The route is about to be swept when its stream is joined again.
         routes.join(&stream).leave();

@@ -39,53 +39,31 @@
 
 #![allow(unsafe_code)]
 
-// What the pool is made of: arithmetic, protocols and the operating system.
-mod backend;
+// Each uses only those before it.
 mod error;
-#[cfg(target_os = "linux")]
-mod fork;
-#[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
-mod host;
-mod inbox;
-mod lane;
-mod region;
-mod shelf;
-mod size;
-mod space;
+
 mod sync;
-mod table;
 
-// The pool.
-mod block;
-mod buffer;
-mod builder;
-mod cache;
-mod central;
+mod backend;
+
+mod lanes;
+
 mod pool;
-mod routes;
-mod stats;
 
-// Streams and copies.
-mod crew;
+mod stream;
+
+mod staging;
+
 #[cfg(feature = "cuda")]
 mod cuda;
-mod device;
-mod pipeline;
-mod staging;
-mod stream;
-mod transfer;
 
 pub use backend::{Backend, Event, Stream, StreamId};
-pub use buffer::PinnedBuf;
-pub use builder::PoolBuilder;
 #[cfg(feature = "cuda")]
 pub use cuda::Cuda;
-pub use device::{DeviceRange, DeviceSource, DeviceTarget};
 pub use error::{Error, ErrorKind};
-pub use pool::PinnedPool;
-pub use stats::{PoolStats, Traffic};
-pub use stream::PinnedStream;
-pub use transfer::Transfer;
+pub use pool::{PinnedBuf, PinnedPool, PoolBuilder, PoolStats, Traffic};
+pub use staging::{DeviceRange, DeviceSource, DeviceTarget};
+pub use stream::{PinnedStream, Transfer};
 
 /// The version of cudarc whose types this module takes.
 #[cfg(feature = "cuda")]

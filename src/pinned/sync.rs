@@ -1,6 +1,5 @@
 //! What the protocols synchronise with. The loom models supply their own under this name.
 
-pub use super::host::heavy_fence;
 pub use crossbeam_epoch as epoch;
 pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 pub use std::sync::{Mutex, MutexGuard};
@@ -9,6 +8,13 @@ pub use std::sync::{Mutex, MutexGuard};
 #[inline]
 pub fn light_fence() {
     std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+}
+
+/// The other half of [`light_fence`].
+pub fn heavy_fence() {
+    // Where this is refused, a buffer dropped in the same instant as its pool may stay pinned.
+    #[cfg(target_os = "linux")]
+    let _ = crate::sys::sync::heavy_fence();
 }
 
 /// Takes a lock. No foreign code runs under one, so only a fault of ours can have poisoned it.

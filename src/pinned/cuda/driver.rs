@@ -1,8 +1,8 @@
 //! What surrounds every call to the CUDA driver: loading it, knowing when it is dead, and leaving
 //! the calling thread's context and capture mode as they were.
 
-use crate::pinned::error::bail;
-use crate::pinned::{Error, ErrorKind, host};
+use crate::pinned::backend::host;
+use crate::pinned::error::{Error, ErrorKind, bail};
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
 use std::marker::PhantomData;

@@ -1,9 +1,9 @@
 //! A CUDA stream as a [`Stream`], and its events.
 
 use super::driver::{self, Inside, check};
-use crate::pinned::error::bail;
+use crate::pinned::backend::{Event, Stream, StreamId};
+use crate::pinned::error::{Error, bail};
 use crate::pinned::sync::{Mutex, lock};
-use crate::pinned::{Error, Event, Stream, StreamId};
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstreamCaptureStatus};
 use cudarc::driver::{CudaContext, CudaStream};
 use std::mem::{self, ManuallyDrop};

@@ -1,9 +1,10 @@
 //! A pool's settings.
 
+use super::PinnedPool;
 use super::central::{Central, Limits};
-use super::error::{Bytes, bail};
-use super::region::Pinner;
-use super::{Backend, Error, PinnedPool, host};
+use crate::pinned::backend::region::Pinner;
+use crate::pinned::backend::{Backend, host};
+use crate::pinned::error::{Bytes, Error, bail};
 use std::fmt;
 
 /// The settings for a [`PinnedPool`]. Sizes are in bytes, and are rounded up to whole pages.
@@ -16,6 +17,13 @@ pub struct PoolBuilder {
     target: usize,
     node: Option<u32>,
     backend: Option<Box<dyn Backend>>,
+}
+
+impl PinnedPool {
+    /// Starts on the settings for a pool.
+    pub fn builder() -> PoolBuilder {
+        PoolBuilder::default()
+    }
 }
 
 impl PoolBuilder {

@@ -7,7 +7,7 @@
 //! Closing pairs a heavy fence with the light one in `push`: either the raid that follows `close`
 //! finds the box, or the owner finds the shelf closed and raids it itself.
 
-use super::sync::{AtomicBool, AtomicPtr, AtomicUsize, heavy_fence, light_fence};
+use crate::pinned::sync::{AtomicBool, AtomicPtr, AtomicUsize, heavy_fence, light_fence};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 

@@ -4,18 +4,17 @@
 //! table is for everyone else: a thread that is short of memory walks it, without a lock, to find
 //! buffers that the device has done with. A route leaves once it has no user and no buffer.
 
-use super::block::Block;
-use super::lane::{Awaiting, Lane};
-use super::sync::{AtomicUsize, Mutex, lock};
+use super::lane::{Awaiting, Item, Lane};
 use super::table::Table;
-use super::{Stream, StreamId};
+use crate::pinned::backend::{Stream, StreamId};
+use crate::pinned::sync::{AtomicUsize, Mutex, lock};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// What a pool keeps for one stream, on cache lines of its own.
 #[repr(align(128))]
-pub struct Route {
-    pub lane: Lane<Block>,
+pub struct Route<T> {
+    pub lane: Lane<T>,
     /// How many times a staged copy has set out to take a bounce buffer, and has given up or back.
     begun: AtomicUsize,
     ended: AtomicUsize,
@@ -26,7 +25,7 @@ pub struct Route {
     sealer: Mutex<Option<Arc<dyn Stream>>>,
 }
 
-impl Route {
+impl<T: Item> Route<T> {
     /// Runs `attempt`, which may take a bounce buffer and then lets go of it.
     pub fn staging<R>(&self, attempt: impl FnOnce() -> R) -> R {
         struct Ending<'a>(&'a AtomicUsize);
@@ -53,7 +52,7 @@ impl Route {
         self.is_unused() && self.lane.pending() == 0
     }
 
-    fn reclaim(&self, reuse: impl FnMut(Vec<Block>)) -> Awaiting {
+    fn reclaim(&self, reuse: impl FnMut(Vec<T>)) -> Awaiting {
         if self.lane.pending() == 0 {
             return Awaiting::Nothing;
         }
@@ -66,15 +65,15 @@ impl Route {
     }
 }
 
-pub struct Routes(Table<Arc<Route>>);
+pub struct Routes<T>(Table<Arc<Route<T>>>);
 
-impl Routes {
+impl<T: Item + 'static> Routes<T> {
     pub fn new() -> Self {
         Self(Table::new())
     }
 
     /// Finds or adds the route of `stream`, for one more user.
-    pub fn join(&self, stream: &Arc<dyn Stream>) -> Arc<Route> {
+    pub fn join(&self, stream: &Arc<dyn Stream>) -> Arc<Route<T>> {
         let id = stream.id();
         let route = self.0.edit(|routes| {
             let index = routes.iter().position(|it| it.id == id).unwrap_or_else(|| {
@@ -98,19 +97,19 @@ impl Routes {
     }
 
     /// Hands `reuse` every block that the device has done with.
-    pub fn reclaim(&self, reuse: impl FnMut(Vec<Block>)) -> Awaiting {
+    pub fn reclaim(&self, reuse: impl FnMut(Vec<T>)) -> Awaiting {
         self.reclaim_where(|_| true, reuse)
     }
 
     /// The same for the streams that nobody uses any more.
-    pub fn sweep(&self, reuse: impl FnMut(Vec<Block>)) {
+    pub fn sweep(&self, reuse: impl FnMut(Vec<T>)) {
         self.reclaim_where(Route::is_unused, reuse);
     }
 
     fn reclaim_where(
         &self,
-        chosen: fn(&Route) -> bool,
-        mut reuse: impl FnMut(Vec<Block>),
+        chosen: fn(&Route<T>) -> bool,
+        mut reuse: impl FnMut(Vec<T>),
     ) -> Awaiting {
         let mut awaiting = Awaiting::Nothing;
         let any_finished = self.0.read(|routes| {
@@ -145,7 +144,7 @@ impl Routes {
     /// How many attempts at staging there have been, unless one is under way or a buffer is behind a
     /// stream. Either will bring memory back without the program's doing anything.
     pub fn at_rest(&self) -> Option<usize> {
-        let add = |sum: usize, route: &Arc<Route>| {
+        let add = |sum: usize, route: &Arc<Route<T>>| {
             let ended = route.ended.load(Acquire);
             (route.lane.pending() == 0 && route.begun.load(Acquire) == ended)
                 .then_some(sum.wrapping_add(ended))

@@ -1,6 +1,6 @@
 //! The traits through which the pool reaches a device.
 
-use super::Error;
+use crate::pinned::error::Error;
 use std::ptr::NonNull;
 
 /// A way to pin memory, other than the default `mlock`.

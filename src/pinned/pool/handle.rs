@@ -1,7 +1,8 @@
 //! The handle that programs hold.
 
 use super::central::Central;
-use super::{Error, PinnedBuf, PinnedStream, PoolBuilder, PoolStats, Stream, cache, size};
+use super::{PinnedBuf, PoolStats, cache, size};
+use crate::pinned::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, mem};
@@ -17,17 +18,12 @@ pub struct PinnedPool(Arc<Handle>);
 struct Handle(Arc<Central>);
 
 impl PinnedPool {
-    /// Starts on the settings for a pool.
-    pub fn builder() -> PoolBuilder {
-        PoolBuilder::default()
-    }
-
-    pub(super) fn new(central: Central) -> Self {
+    pub(in crate::pinned) fn new(central: Central) -> Self {
         Self(Arc::new(Handle(Arc::new(central))))
     }
 
     #[inline]
-    pub(super) fn central(&self) -> &Arc<Central> {
+    pub(in crate::pinned) fn central(&self) -> &Arc<Central> {
         &self.0.0
     }
 
@@ -36,8 +32,8 @@ impl PinnedPool {
     /// At the maximum it unpins free regions if that makes room, which can wait for the device.
     ///
     /// # Errors
-    /// [`Exhausted`](super::ErrorKind::Exhausted) at the maximum; otherwise whatever kept the
-    /// memory from being pinned, such as [`LockLimit`](super::ErrorKind::LockLimit).
+    /// [`Exhausted`](crate::pinned::ErrorKind::Exhausted) at the maximum; otherwise whatever kept the
+    /// memory from being pinned, such as [`LockLimit`](crate::pinned::ErrorKind::LockLimit).
     #[inline]
     pub fn alloc(&self, len: usize) -> Result<PinnedBuf, Error> {
         self.alloc_timeout(len, Duration::ZERO)
@@ -61,14 +57,6 @@ impl PinnedPool {
             return Ok(PinnedBuf::EMPTY);
         }
         pool.take(len, timeout).map(|block| PinnedBuf::new(block, len))
-    }
-
-    /// Joins a device's stream to this pool, for releases and copies.
-    ///
-    /// # Errors
-    /// In a forked child.
-    pub fn stream(&self, stream: impl Stream) -> Result<PinnedStream, Error> {
-        PinnedStream::new(self, Arc::new(stream))
     }
 
     /// Unpins all that is free: in any thread's cache, and behind streams whose work is done.

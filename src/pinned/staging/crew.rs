@@ -6,14 +6,6 @@
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, Scope};
 
-/// One thread copies about 8 GB/s, and it takes this many to fill a PCIe 5 link.
-pub const MOST_THREADS: usize = 8;
-
-/// How many threads it makes sense to use here.
-pub fn most_threads() -> usize {
-    thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS))
-}
-
 type Job<'a> = (&'a [u8], &'a mut [u8]);
 
 /// Copies that are started and finished in the same order.

@@ -1,15 +1,14 @@
 //! All that the pool asks of Linux: mapping, placing, prefaulting and locking regions.
 
-use super::error::{Bytes, bail};
 use super::fork::{self, Hidden};
-use super::{Error, ErrorKind};
+use crate::pinned::error::{Bytes, Error, ErrorKind, bail};
 use crate::sys::call::Errno;
 use crate::sys::headroom::{self, Headroom};
 use crate::sys::ids::NodeSet;
 use crate::sys::memory::{self, Advice, Extent};
 use crate::sys::numa::{self, Policy};
 use crate::sys::topology::{Node, Topology};
-use crate::sys::{file, pin, sync};
+use crate::sys::{file, pin};
 use memmap2::{MmapMut, MmapRaw};
 use std::ops::Range;
 use std::{io, thread};
@@ -30,12 +29,6 @@ const KEPT_BACK: usize = 16;
 pub fn prepare() -> Result<(), Error> {
     fork::watch();
     Ok(())
-}
-
-/// The other half of [`light_fence`](super::sync::light_fence).
-pub fn heavy_fence() {
-    // Where this is refused, a buffer dropped in the same instant as its pool may stay pinned.
-    let _ = sync::heavy_fence();
 }
 
 /// The most memory that the machine and its cgroups allow this process.

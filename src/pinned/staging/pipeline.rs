@@ -4,9 +4,11 @@
 //! crew copies some chunks, the device moves others. A slot passes from the crew to the device
 //! when its copy has finished, and back when the event behind its transfer has completed.
 
-use super::crew::{Crew, MOST_THREADS};
+use super::crew::Crew;
 use super::device::Span;
-use super::{Error, Event, Stream};
+use crate::pinned::backend::region::MOST_THREADS;
+use crate::pinned::backend::{Event, Stream};
+use crate::pinned::error::Error;
 use std::collections::VecDeque;
 use std::ptr::NonNull;
 

@@ -8,8 +8,9 @@
 //! An item leaves in no other way. If the device fails, it waits for a later event.
 
 use super::inbox::Inbox;
-use super::sync::{AtomicUsize, Mutex, lock};
-use super::{Error, Event, Stream};
+use crate::pinned::backend::{Event, Stream};
+use crate::pinned::error::Error;
+use crate::pinned::sync::{AtomicUsize, Mutex, lock};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -1,9 +1,10 @@
 //! A block in a program's hands.
 
 use super::block::Block;
-use super::error::{Bytes, bail};
+use super::cache;
 use super::size::GRANULE;
-use super::{Error, cache, region};
+use crate::pinned::backend::region;
+use crate::pinned::error::{Bytes, Error, bail};
 use bytemuck::Pod;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
@@ -17,7 +18,7 @@ use std::{fmt, mem, slice};
 ///
 /// In a forked child it is ordinary memory that starts as zeroes.
 ///
-/// [`PinnedStream::release`]: super::PinnedStream::release
+/// [`PinnedStream::release`]: crate::pinned::PinnedStream::release
 pub struct PinnedBuf {
     /// `None` if the capacity is zero.
     block: Option<Block>,
@@ -25,10 +26,10 @@ pub struct PinnedBuf {
 }
 
 impl PinnedBuf {
-    pub(super) const EMPTY: Self = Self { block: None, len: 0 };
+    pub(in crate::pinned) const EMPTY: Self = Self { block: None, len: 0 };
 
     #[inline]
-    pub(super) fn new(block: Block, len: usize) -> Self {
+    pub(in crate::pinned) fn new(block: Block, len: usize) -> Self {
         debug_assert!(len <= block.size);
         Self { block: Some(block), len }
     }
@@ -61,16 +62,16 @@ impl PinnedBuf {
         Ok(())
     }
 
-    pub(super) fn block(&self) -> Option<&Block> {
+    pub(in crate::pinned) fn block(&self) -> Option<&Block> {
         self.block.as_ref()
     }
 
-    pub(super) fn into_block(mut self) -> Option<Block> {
+    pub(in crate::pinned) fn into_block(mut self) -> Option<Block> {
         self.block.take()
     }
 
     /// The bytes, without a reference that would forbid a device to write them.
-    pub(super) fn raw(&self) -> NonNull<[u8]> {
+    pub(in crate::pinned) fn raw(&self) -> NonNull<[u8]> {
         region::slice(self.start()..self.start() + self.len)
     }
 

@@ -1,7 +1,7 @@
 //! A short list that is read without a lock, and replaced whole by the rare writer.
 
-use super::sync::epoch::{self, Atomic, Owned};
-use super::sync::{Mutex, lock};
+use crate::pinned::sync::epoch::{self, Atomic, Owned};
+use crate::pinned::sync::{Mutex, lock};
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 pub struct Table<T> {

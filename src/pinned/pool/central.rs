@@ -5,32 +5,29 @@
 //! room has missed none. `budget` has what makes the pool grow and shrink.
 
 use super::block::{Block, Header};
+use super::budget::{self, Budget};
 use super::cache::{self, Cache};
-use super::error::bail;
-use super::lane::Awaiting;
-use super::region::{Pinner, Region};
-use super::routes::Routes;
 use super::shelf::{Pushed, Shelf};
+use super::size;
 use super::space::Space;
 use super::stats::{Ledger, PoolStats};
-use super::sync::{Mutex, MutexGuard, lock};
-use super::{Error, ErrorKind, host, size};
-use budget::Budget;
+use crate::pinned::backend::host;
+use crate::pinned::backend::region::{Pinner, Region};
+use crate::pinned::error::{Error, ErrorKind, bail};
+use crate::pinned::lanes::lane::Awaiting;
+use crate::pinned::lanes::routes::Routes;
+use crate::pinned::sync::{Mutex, MutexGuard, lock};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Condvar};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-mod budget;
-#[cfg(all(test, target_os = "linux"))]
-mod tests;
-
-pub use budget::Limits;
+pub use super::budget::Limits;
 
 /// The first and the longest pause between two looks at what announces nothing when it comes
 /// free: events, and blocks that enter a cache.
-const PAUSES: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(1)];
+pub const PAUSES: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(1)];
 
 /// An event takes some microseconds to complete even on an idle stream, and the pool may only just
 /// have recorded it. It allows this long before it concludes that the work is not done.
@@ -47,20 +44,20 @@ pub struct Central {
     pub page: usize,
     generation: u32,
     pub limits: Limits,
-    pub routes: Routes,
+    pub routes: Routes<Block>,
     pub ledger: Ledger,
-    pinner: Pinner,
+    pub pinner: Pinner,
     /// Set once every handle to the pool has been dropped.
     closed: AtomicBool,
-    state: Mutex<State>,
+    pub state: Mutex<State>,
     /// Signalled when the free space or the budget changes.
     changed: Condvar,
 }
 
 #[repr(align(128))]
-struct State {
-    space: Space<Arc<Region>>,
-    budget: Budget,
+pub struct State {
+    pub space: Space<Arc<Region>>,
+    pub budget: Budget,
     caches: Vec<Arc<Cache>>,
     /// How many threads wait on `changed`. Signalling nobody would still cost a system call.
     waiting: usize,
@@ -70,7 +67,7 @@ struct State {
     waits: u64,
 }
 
-type Locked<'a> = MutexGuard<'a, State>;
+pub type Locked<'a> = MutexGuard<'a, State>;
 
 impl State {
     fn give(&mut self, blocks: impl IntoIterator<Item = Block>) {
@@ -80,7 +77,7 @@ impl State {
     }
 
     /// Empties the caches of threads that have ended, or of `all`, and forgets the former.
-    fn raid(&mut self, all: bool) {
+    pub fn raid(&mut self, all: bool) {
         let mut caches = mem::take(&mut self.caches);
         caches.retain_mut(|cache| {
             let ended = Arc::get_mut(cache).is_some();
@@ -345,7 +342,7 @@ impl Central {
         }
     }
 
-    fn wait<'a>(&self, mut state: Locked<'a>, pause: Duration) -> Locked<'a> {
+    pub fn wait<'a>(&self, mut state: Locked<'a>, pause: Duration) -> Locked<'a> {
         state.waiting += 1;
         let woken = self.changed.wait_timeout(state, pause);
         let (mut state, _) = woken.expect("the pinned pool's records are sound");
@@ -353,7 +350,7 @@ impl Central {
         state
     }
 
-    fn announce(&self, state: &State) {
+    pub fn announce(&self, state: &State) {
         if state.waiting > 0 {
             self.changed.notify_all();
         }
@@ -381,6 +378,6 @@ impl Drop for Central {
 }
 
 /// Runs `work` on a new thread, and tells whether one could be started.
-fn in_background(work: impl FnOnce() + Send + 'static) -> bool {
+pub fn in_background(work: impl FnOnce() + Send + 'static) -> bool {
     thread::Builder::new().name(THREAD_NAME.into()).spawn(work).is_ok()
 }

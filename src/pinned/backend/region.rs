@@ -1,10 +1,19 @@
 //! Pinning and unpinning regions, with `mlock` or through a back end. No lock is held here.
 
+use super::Backend;
 use super::host::{self, Mapping};
-use super::{Backend, Error, crew};
+use crate::pinned::error::Error;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+
+/// One thread copies about 8 GB/s, and it takes this many to fill a PCIe 5 link.
+pub const MOST_THREADS: usize = 8;
+
+/// How many threads it makes sense to use here, for prefaulting or copying.
+pub fn most_threads() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS))
+}
 
 /// Pinned memory. It is unmapped when the last of its parts has been unpinned.
 pub struct Region {
@@ -42,7 +51,7 @@ impl Pinner {
         match &self.backend {
             None => mapping.lock()?,
             Some(backend) => {
-                mapping.prefault(crew::most_threads());
+                mapping.prefault(most_threads());
                 // SAFETY: the mapping is new, and the pool keeps it until it has been unpinned.
                 unsafe { backend.pin(slice(mapping.range())) }?;
             }

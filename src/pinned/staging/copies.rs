@@ -1,13 +1,15 @@
 //! The copies that a [`PinnedStream`] offers.
 
-use super::central::Wait;
 use super::device::Span;
-use super::error::{Bytes, bail};
 use super::pipeline::{self, Pipeline};
-use super::stats::Direction;
-use super::stream::Seat;
-use super::transfer::Loan;
-use super::{DeviceSource, DeviceTarget, Error, ErrorKind, PinnedBuf, PinnedStream, Transfer};
+use super::{DeviceSource, DeviceTarget};
+use crate::pinned::error::{Bytes, Error, ErrorKind, bail};
+use crate::pinned::pool::PinnedBuf;
+use crate::pinned::pool::central::Wait;
+use crate::pinned::pool::stats::Direction;
+use crate::pinned::stream::joined::Seat;
+use crate::pinned::stream::transfer::Loan;
+use crate::pinned::stream::{PinnedStream, Transfer};
 use bytemuck::Pod;
 use std::slice;
 use std::time::Duration;

@@ -1,35 +1,38 @@
 //! A device's stream, joined to a pool: releasing buffers behind its work.
 
-use super::block::Block;
-use super::central::Central;
-use super::routes::Route;
-use super::{Error, PinnedBuf, PinnedPool, Stream, StreamId, cache, crew};
+use crate::pinned::backend::region;
+use crate::pinned::backend::{Stream, StreamId};
+use crate::pinned::error::Error;
+use crate::pinned::lanes::routes::Route;
+use crate::pinned::pool::block::Block;
+use crate::pinned::pool::central::Central;
+use crate::pinned::pool::{PinnedBuf, PinnedPool, cache};
 use std::sync::{Arc, OnceLock};
 use std::{fmt, mem};
 
 /// A device's stream, joined to a [`PinnedPool`]. Make one for each stream and keep it.
 ///
-/// Every call fails with [`Capturing`](super::ErrorKind::Capturing) while the stream is captured
+/// Every call fails with [`Capturing`](crate::pinned::ErrorKind::Capturing) while the stream is captured
 /// into a graph. A buffer that was moved into a call that fails goes back to its pool, once that
 /// is safe. Dropping this does not wait for the stream.
 pub struct PinnedStream {
     /// The same stream as cudarc knows it, for the sake of cudarc's slices. It comes first so that
     /// the stream ends with `device`, which leaves the thread's context as it was.
     #[cfg(feature = "cuda")]
-    pub(super) cudarc: Option<Arc<cudarc::driver::CudaStream>>,
-    pub(super) device: Arc<dyn Stream>,
-    pub(super) seat: Arc<Seat>,
-    pub(super) id: StreamId,
+    pub(in crate::pinned) cudarc: Option<Arc<cudarc::driver::CudaStream>>,
+    pub(in crate::pinned) device: Arc<dyn Stream>,
+    pub(in crate::pinned) seat: Arc<Seat>,
+    pub(in crate::pinned) id: StreamId,
     is_owned: bool,
     threads: OnceLock<usize>,
     // Last, so that the pool's end finds this stream gone.
-    pub(super) pool: PinnedPool,
+    pub(in crate::pinned) pool: PinnedPool,
 }
 
 /// One user's hold on a stream's route in one pool.
-pub(super) struct Seat {
+pub(in crate::pinned) struct Seat {
     pub pool: Arc<Central>,
-    pub route: Arc<Route>,
+    pub route: Arc<Route<Block>>,
 }
 
 impl Seat {
@@ -56,8 +59,18 @@ impl Drop for Seat {
     }
 }
 
+impl PinnedPool {
+    /// Joins a device's stream to this pool, for releases and copies.
+    ///
+    /// # Errors
+    /// In a forked child.
+    pub fn stream(&self, stream: impl Stream) -> Result<PinnedStream, Error> {
+        PinnedStream::new(self, Arc::new(stream))
+    }
+}
+
 impl PinnedStream {
-    pub(super) fn new(pool: &PinnedPool, device: Arc<dyn Stream>) -> Result<Self, Error> {
+    fn new(pool: &PinnedPool, device: Arc<dyn Stream>) -> Result<Self, Error> {
         Ok(Self {
             seat: Seat::new(pool.central(), &device)?,
             id: device.id(),
@@ -92,18 +105,21 @@ impl PinnedStream {
     }
 
     /// Fails unless the stream can take work.
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(in crate::pinned) fn check(&self) -> Result<(), Error> {
         self.seat.pool.check_process()?;
         self.device.check()
     }
 
     /// This stream's seat in the pool of `block`, if that is another pool.
-    pub(super) fn foreign_seat(&self, block: &Block) -> Result<Option<Arc<Seat>>, Error> {
+    pub(in crate::pinned) fn foreign_seat(
+        &self,
+        block: &Block,
+    ) -> Result<Option<Arc<Seat>>, Error> {
         let is_foreign = !Arc::ptr_eq(&block.pool, &self.seat.pool);
         is_foreign.then(|| Seat::new(&block.pool, &self.device)).transpose()
     }
 
-    pub(super) fn put_behind(&self, seat: &Seat, block: Block) -> Result<(), Error> {
+    pub(in crate::pinned) fn put_behind(&self, seat: &Seat, block: Block) -> Result<(), Error> {
         if seat.route.lane.push(block) || !self.is_owned {
             // Older batches first: the new one cannot have completed yet.
             seat.recycle();
@@ -113,8 +129,8 @@ impl PinnedStream {
     }
 
     /// How many threads a staged copy may use. Asking the system takes too long to do each time.
-    pub(super) fn threads(&self) -> usize {
-        *self.threads.get_or_init(crew::most_threads)
+    pub(in crate::pinned) fn threads(&self) -> usize {
+        *self.threads.get_or_init(region::most_threads)
     }
 }
 

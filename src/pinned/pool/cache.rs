@@ -5,9 +5,9 @@
 
 use super::block::{Block, Header};
 use super::central::Central;
-use super::lane::{BATCH_BYTES, BATCH_ITEMS};
 use super::shelf::{Pushed, Shelf};
 use super::size::{self, CLASSES};
+use crate::pinned::lanes::lane::{BATCH_BYTES, BATCH_ITEMS};
 use std::cell::{Cell, RefCell};
 use std::ptr;
 use std::sync::Arc;

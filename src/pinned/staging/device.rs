@@ -1,6 +1,7 @@
 //! The device's end of a copy.
 
-use super::{Error, PinnedStream};
+use crate::pinned::error::Error;
+use crate::pinned::stream::PinnedStream;
 use bytemuck::Pod;
 use std::marker::PhantomData;
 
@@ -15,8 +16,8 @@ pub trait DeviceTarget<T: Pod>: Target<T> {}
 /// An address on a device, and a length in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
-    pub(super) address: u64,
-    pub(super) len: usize,
+    pub(in crate::pinned) address: u64,
+    pub(in crate::pinned) len: usize,
 }
 
 pub trait Source<T> {

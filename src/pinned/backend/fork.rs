@@ -4,7 +4,7 @@
 //! would move to a copy that the device does not know. That leaves holes in the child, where safe
 //! code may still hold slices, so a fork handler fills each hole with zeroed memory.
 
-use super::sync::{Mutex, MutexGuard, lock};
+use crate::pinned::sync::{Mutex, MutexGuard, lock};
 use crate::sys::call::Errno;
 use crate::sys::memory::Extent;
 use crate::sys::{pin, thread};

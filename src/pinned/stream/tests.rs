@@ -1,5 +1,7 @@
+use crate::pinned::backend::{Backend, Event, Stream, StreamId};
+use crate::pinned::error::Error;
+use crate::pinned::pool::PinnedPool;
 use crate::pinned::sync::lock;
-use crate::pinned::{Backend, Error, Event, PinnedPool, Stream, StreamId};
 use std::ptr::NonNull;
 
 /// A device that pins nothing and is always idle.

@@ -4,13 +4,12 @@
 //! the lock is let go in between. Unpinning can wait for the device, so a back end does it only when
 //! asked to, or when there is no other way to serve a request.
 
-use super::{Central, Locked, PAUSES, State, in_background};
-use crate::pinned::error::{Bytes, bail};
-use crate::pinned::region::{Pinner, Region};
-use crate::pinned::size::{self, LARGEST_CACHED, SMALLEST_REGION};
-use crate::pinned::space::Space;
+use super::central::{Central, Locked, PAUSES, State, in_background};
+use super::size::{self, LARGEST_CACHED, SMALLEST_REGION};
+use super::space::Space;
+use crate::pinned::backend::region::{Pinner, Region};
+use crate::pinned::error::{Bytes, Error, ErrorKind, bail};
 use crate::pinned::sync::lock;
-use crate::pinned::{Error, ErrorKind};
 use std::mem::{self, ManuallyDrop};
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
@@ -30,7 +29,7 @@ pub struct Limits {
 
 impl Limits {
     /// The size of the block for `len` bytes, if it can ever fit.
-    pub(super) fn block_size(&self, len: usize, page: usize) -> Result<usize, Error> {
+    pub(in crate::pinned) fn block_size(&self, len: usize, page: usize) -> Result<usize, Error> {
         match size::block(len, page) {
             Some(size) if size <= self.max => Ok(size),
             _ => bail!(
@@ -80,12 +79,12 @@ impl State {
 }
 
 impl Central {
-    pub(super) fn room(&self, state: &State) -> usize {
+    pub(in crate::pinned) fn room(&self, state: &State) -> usize {
         self.limits.max - state.space.total() - state.budget.in_transit
     }
 
     /// Takes one step towards a free run of `size`, and tells whether that step pinned a region.
-    pub(super) fn make_room<'a>(
+    pub(in crate::pinned) fn make_room<'a>(
         &'a self,
         mut state: Locked<'a>,
         size: usize,
@@ -137,7 +136,7 @@ impl Central {
 
     /// Whether a small block would have to settle in a large block's region. A back end unpins
     /// whole regions only, so it would keep all of that from being traded or trimmed.
-    pub(super) fn should_pin_apart(&self, state: &State, size: usize) -> bool {
+    pub(in crate::pinned) fn should_pin_apart(&self, state: &State, size: usize) -> bool {
         size <= LARGEST_CACHED
             && !self.pinner.is_mlock()
             && !state.budget.has_shared_region
@@ -147,7 +146,7 @@ impl Central {
     }
 
     /// Pins a region for small blocks, and tells whether that worked.
-    pub(super) fn pin_apart<'a>(&'a self, mut state: Locked<'a>) -> (Locked<'a>, bool) {
+    pub(in crate::pinned) fn pin_apart<'a>(&'a self, mut state: Locked<'a>) -> (Locked<'a>, bool) {
         state.budget.has_shared_region = true;
         let claim = state.claim(SMALLEST_REGION, true);
         drop(state);
@@ -157,7 +156,11 @@ impl Central {
 
     /// Unpins one free part that a new region for `size` has made redundant, so that requests that
     /// creep upwards do not leave a region behind at each step. Only `mlock` can do that unasked.
-    pub(super) fn drop_outgrown<'a>(&'a self, state: Locked<'a>, size: usize) -> Locked<'a> {
+    pub(in crate::pinned) fn drop_outgrown<'a>(
+        &'a self,
+        state: Locked<'a>,
+        size: usize,
+    ) -> Locked<'a> {
         if !self.pinner.is_mlock() || size <= SMALLEST_REGION {
             return state;
         }
@@ -170,7 +173,7 @@ impl Central {
     }
 
     /// Has another thread pin up to the target, if less than the low mark is free.
-    pub(super) fn keep_ready(self: &Arc<Self>, mut state: Locked<'_>) {
+    pub(in crate::pinned) fn keep_ready(self: &Arc<Self>, mut state: Locked<'_>) {
         let (free, budget) = (state.space.free(), &state.budget);
         if free >= self.limits.low || budget.shared_in_transit > 0 || budget.target_refused {
             return;
@@ -229,7 +232,7 @@ impl Central {
     }
 
     /// Unpins all of the free space that can be. What the back end refuses stays in the pool.
-    pub(super) fn unpin_spare<'a>(&'a self, state: Locked<'a>) {
+    pub(in crate::pinned) fn unpin_spare<'a>(&'a self, state: Locked<'a>) {
         let spare = self.spare(&state, usize::MAX);
         drop(self.unpin(state, spare));
     }
@@ -276,7 +279,7 @@ impl Central {
 }
 
 /// Unpins the free regions of a pool that has gone. Any other may be in use, and stays mapped.
-pub(super) fn dismantle(space: Space<Arc<Region>>, pinner: &Pinner) {
+pub(in crate::pinned) fn dismantle(space: Space<Arc<Region>>, pinner: &Pinner) {
     let mut space = ManuallyDrop::new(space);
     for part in space.spare(false) {
         let region = ManuallyDrop::new(space.remove(part.clone()));

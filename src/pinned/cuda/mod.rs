@@ -2,9 +2,12 @@
 //!
 //! None of this has run on hardware.
 
-use super::device::{Source, Span, Target};
-use super::error::bail;
-use super::{Backend, DeviceSource, DeviceTarget, Error, PinnedPool, PinnedStream, host};
+use crate::pinned::backend::{Backend, host};
+use crate::pinned::error::{Error, bail};
+use crate::pinned::pool::PinnedPool;
+use crate::pinned::staging::device::{Source, Span, Target};
+use crate::pinned::staging::{DeviceSource, DeviceTarget};
+use crate::pinned::stream::PinnedStream;
 use bytemuck::Pod;
 use cudarc::driver::{
     CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut,
@@ -49,8 +52,8 @@ impl Cuda {
     /// that the CUDA runtime uses. That context becomes current on this thread.
     ///
     /// # Errors
-    /// [`NoDriver`](super::ErrorKind::NoDriver) where cudarc itself would panic, and
-    /// [`NoDevice`](super::ErrorKind::NoDevice).
+    /// [`NoDriver`](crate::pinned::ErrorKind::NoDriver) where cudarc itself would panic, and
+    /// [`NoDevice`](crate::pinned::ErrorKind::NoDevice).
     pub fn new(device: usize) -> Result<Self, Error> {
         driver::start()?;
         let mut count = 0;

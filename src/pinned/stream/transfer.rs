@@ -4,16 +4,18 @@
 //! buffer is taken back after the copy, it moves into a [`Transfer`], or it goes behind the stream.
 //! Errors and panics take the third.
 
-use super::lane::Marker;
-use super::stats::Direction;
-use super::stream::Seat;
-use super::{Error, PinnedBuf, PinnedStream};
+use super::PinnedStream;
+use super::joined::Seat;
+use crate::pinned::error::Error;
+use crate::pinned::lanes::lane::Marker;
+use crate::pinned::pool::PinnedBuf;
+use crate::pinned::pool::stats::Direction;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, mem, thread};
 
 /// A buffer that copies on one stream may be using.
-pub(super) struct Loan<'a> {
+pub(in crate::pinned) struct Loan<'a> {
     stream: &'a PinnedStream,
     foreign_seat: Option<Arc<Seat>>,
     buffer: PinnedBuf,

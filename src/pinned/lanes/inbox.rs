@@ -3,7 +3,7 @@
 //! Since nobody removes a single node, nobody reads a node that another thread may free, and an
 //! address that comes round again does no harm.
 
-use super::sync::AtomicPtr;
+use crate::pinned::sync::AtomicPtr;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 

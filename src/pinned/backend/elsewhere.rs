@@ -1,7 +1,6 @@
-//! Takes the place of `host` on systems other than Linux, where no pool can be built.
+//! Takes the place of `linux` on systems other than Linux, where no pool can be built.
 
-use super::Error;
-use super::error::bail;
+use crate::pinned::error::{Error, bail};
 use std::ops::Range;
 
 pub fn prepare() -> Result<(), Error> {
@@ -19,8 +18,6 @@ pub fn generation() -> u32 {
 pub fn page_size() -> usize {
     4096
 }
-
-pub fn heavy_fence() {}
 
 pub fn memory_limit() -> usize {
     usize::MAX

@@ -1,7 +1,7 @@
 //! A block: a piece of a region, while it is out of the pool's free space.
 
 use super::central::Central;
-use super::lane::Item;
+use crate::pinned::lanes::lane::Item;
 use std::sync::Arc;
 
 /// The right to use a block. It travels between buffers, caches and lanes as one pointer.
