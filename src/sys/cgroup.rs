@@ -4,9 +4,11 @@
 //! simply found under `/sys/fs/cgroup`. Only when it is not do we read `mountinfo`, which can be
 //! long, to learn where the hierarchy is mounted and which part of it the mount shows.
 
+use core::array;
 use core::fmt::{self, Write};
 
 use super::file::{self, CAPACITY, Text, addressable};
+use super::topology::{Node, Topology};
 
 /// Visits the limit and the unreclaimable usage of each group whose limit is at most `ceiling`.
 pub fn each_limit(root: &str, ceiling: usize, visit: &mut dyn FnMut(usize, usize)) {
@@ -18,7 +20,7 @@ pub fn each_limit(root: &str, ceiling: usize, visit: &mut dyn FnMut(usize, usize
             continue;
         };
         if height == 0 || group.version.limits_descendants(directory) {
-            visit(limit, group.version.usage(directory));
+            visit(limit, group.version.usage(root, directory));
         }
     }
 }
@@ -49,19 +51,42 @@ impl Version {
         self == Self::V2 || bytes(directory, "memory.use_hierarchy") != Some(0)
     }
 
-    /// What a group and its descendants hold, less file cache. Shared memory and tmpfs are on
-    /// the anonymous lists, so they rightly stay counted.
-    fn usage(self, directory: &str) -> usize {
-        let (charged, cache) = match self {
-            Self::V1 => ("memory.usage_in_bytes", ["total_active_file", "total_inactive_file"]),
-            Self::V2 => ("memory.current", ["active_file", "inactive_file"]),
+    /// What a group and its descendants hold, less file cache and reclaimable slab. Shared memory
+    /// and tmpfs are on the anonymous lists, so they rightly stay counted.
+    fn usage(self, root: &str, directory: &str) -> usize {
+        let stat = format_args!("{directory}/memory.stat");
+        let (charged, reclaimable) = match self {
+            Self::V1 => {
+                let [active, inactive] =
+                    file::sizes(stat, ["total_active_file", "total_inactive_file"])
+                        .unwrap_or_default();
+                let kernel = bytes(directory, "memory.kmem.usage_in_bytes");
+                let slab = kernel.map(|kernel| reclaimable_part(root, kernel));
+                ("memory.usage_in_bytes", [active, inactive, slab])
+            }
+            Self::V2 => {
+                let keys = ["active_file", "inactive_file", "slab_reclaimable"];
+                ("memory.current", file::sizes(stat, keys).unwrap_or_default())
+            }
         };
-        let cache = file::sizes(format_args!("{directory}/memory.stat"), cache).unwrap_or_default();
-        cache
-            .into_iter()
-            .flatten()
-            .fold(bytes(directory, charged).unwrap_or(0), usize::saturating_sub)
+        let charged = bytes(directory, charged).unwrap_or(0);
+        reclaimable.into_iter().flatten().fold(charged, usize::saturating_sub)
     }
+}
+
+/// Version 1 gives only the sum of a group's kernel memory. We take it to be made up as the whole
+/// machine's is, which comes the closer to the truth the more of that the group holds.
+fn reclaimable_part(root: &str, kernel: usize) -> usize {
+    let keys = ["SReclaimable:", "SUnreclaim:", "KernelStack:", "PageTables:"];
+    let kinds = file::sizes(format_args!("{root}/proc/meminfo"), keys).or_else(|| {
+        let machine = Topology::at(root);
+        machine.with_memory().iter().try_fold([None; 4], |sums, node| {
+            let sizes = machine.meminfo(Node(node), keys)?;
+            Some(array::from_fn(|it| sizes[it]?.checked_add(sums[it].unwrap_or(0))))
+        })
+    });
+    let kinds = kinds.unwrap_or_default().map(|size| size.unwrap_or(0) as u128);
+    (kernel as u128 * kinds[0]).checked_div(kinds.iter().sum()).unwrap_or(0) as usize
 }
 
 /// The number in one of a group's files; `None` for `max`.

@@ -6,12 +6,13 @@
 
 use super::cgroup;
 use super::file::{self, addressable, uninterrupted};
+use super::topology::{Node, Topology};
 
 /// One bound on the process's memory, in bytes.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub struct Headroom {
     pub limit: usize,
-    /// What is unused, and file cache that the kernel can reclaim. At most `limit`.
+    /// What is unused, and the file cache and slab that the kernel can reclaim. At most `limit`.
     pub available: usize,
 }
 
@@ -23,7 +24,7 @@ pub fn each(mut visit: impl FnMut(Headroom)) {
 }
 
 fn each_under(root: &str, visit: &mut dyn FnMut(Headroom)) {
-    let ram = ram_from_proc(root).or_else(ram_from_sysinfo);
+    let ram = ram_from_proc(root).or_else(|| ram_from_nodes(root)).or_else(ram_from_sysinfo);
     if let Some(ram) = ram {
         visit(ram);
     }
@@ -40,19 +41,34 @@ fn ram_from_proc(root: &str) -> Option<Headroom> {
     Some(Headroom { limit: total?, available: available?.min(total?) })
 }
 
-/// Errs low, since `sysinfo` does not report the page cache.
+/// For a process that sees only processes in `/proc`, as under systemd's `ProcSubset=pid`.
+fn ram_from_nodes(root: &str) -> Option<Headroom> {
+    let machine = Topology::at(root);
+    machine.with_memory().iter().try_fold(Headroom { limit: 0, available: 0 }, |sum, node| {
+        let memory = machine.memory(Node(node))?;
+        Some(Headroom {
+            limit: sum.limit.saturating_add(memory.total),
+            available: sum.available.saturating_add(memory.available),
+        })
+    })
+}
+
+/// `sysinfo` can't tell the page cache from other processes' memory, and on a machine that has been
+/// up for a while the cache takes all that is left. So only what is known to be held counts as
+/// used: shared memory, and the most that this process has had.
 fn ram_from_sysinfo() -> Option<Headroom> {
-    // SAFETY: the structure holds only integers, for which zero is valid.
-    let mut info: libc::sysinfo = unsafe { core::mem::zeroed() };
+    // SAFETY: the structures hold only integers, for which zero is valid.
+    let (mut info, mut usage): (libc::sysinfo, libc::rusage) = unsafe { core::mem::zeroed() };
     // SAFETY: the pointer is to a live structure of the type that the call fills.
     uninterrupted(|| unsafe { libc::sysinfo(&mut info) }.into())?;
+    // SAFETY: likewise.
+    uninterrupted(|| unsafe { libc::getrusage(libc::RUSAGE_SELF, &mut usage) }.into())?;
     #[allow(clippy::useless_conversion, reason = "the counts have 32 bits on some targets")]
     let bytes = |count| addressable(u64::from(count).saturating_mul(info.mem_unit.into()));
     let limit = bytes(info.totalram);
-    Some(Headroom {
-        limit,
-        available: bytes(info.freeram.saturating_add(info.bufferram)).min(limit),
-    })
+    let held =
+        bytes(info.sharedram).saturating_add((usage.ru_maxrss as usize).saturating_mul(1024));
+    Some(Headroom { limit, available: limit.saturating_sub(held).max(bytes(info.freeram)) })
 }
 
 /// Whether the kernel charges writable mappings in full, touched or not (`vm.overcommit_memory=2`).

@@ -26,7 +26,7 @@ pub struct Node(pub u32);
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub struct NodeMemory {
     pub total: usize,
-    /// What is free, and page cache that the kernel can reclaim.
+    /// What is free, and the page cache and slab that the kernel can reclaim.
     pub available: usize,
 }
 
@@ -139,12 +139,21 @@ impl<'a> Topology<'a> {
 
     /// How much memory a node has now, if the kernel says.
     pub fn memory(self, node: Node) -> Option<NodeMemory> {
-        let [total, free, active, inactive] = file::sizes(
-            format_args!("{}/{NODES}/node{}/meminfo", self.root, node.0),
-            ["MemTotal:", "MemFree:", "Active(file):", "Inactive(file):"],
+        let [total, free, reclaimable @ ..] = self.meminfo(
+            node,
+            ["MemTotal:", "MemFree:", "Active(file):", "Inactive(file):", "SReclaimable:"],
         )?;
-        let available = [active, inactive].into_iter().flatten().fold(free?, usize::saturating_add);
+        let available = reclaimable.into_iter().flatten().fold(free?, usize::saturating_add);
         Some(NodeMemory { total: total?, available: available.min(total?) })
+    }
+
+    /// The bytes that a node's `meminfo` gives for each of `keys`.
+    pub fn meminfo<const N: usize>(
+        self,
+        node: Node,
+        keys: [&str; N],
+    ) -> Option<[Option<usize>; N]> {
+        file::sizes(format_args!("{}/{NODES}/node{}/meminfo", self.root, node.0), keys)
     }
 
     /// The node that a PCI device hangs from, if the firmware says.

@@ -58,6 +58,49 @@ fn ram_comes_first_and_counts_what_the_kernel_calls_available() {
     assert_eq!(all(&host("0::/\n")), [(8000, 6000)]);
 }
 
+/// Lays out nodes 0 and 2. Of the kernel's memory on each, three quarters can be reclaimed.
+fn with_nodes(tree: &Tree) -> &Tree {
+    let rows = [
+        ("MemTotal", 4000),
+        ("MemFree", 10),
+        ("Inactive(file)", 2000),
+        ("SReclaimable", 300),
+        ("SUnreclaim", 80),
+        ("PageTables", 20),
+    ];
+    for node in [0, 2] {
+        let meminfo = rows.map(|(key, mib)| format!("Node {node} {key}: {} kB\n", mib << 10));
+        tree.write(&format!("sys/devices/system/node/node{node}/meminfo"), meminfo.concat());
+    }
+    tree.write("sys/devices/system/node/online", "0,2\n")
+}
+
+#[test]
+fn where_meminfo_is_hidden_or_masked_the_nodes_show_the_cache() {
+    let tree = Tree::new();
+    assert_eq!(all(with_nodes(&tree)), [(8000, 4620)]);
+    assert_eq!(all(tree.write("proc/meminfo", "")), [(8000, 4620)]);
+}
+
+#[test]
+fn reclaimable_slab_is_available_in_version_2() {
+    let tree = host("0::/\n");
+    v2(&tree, "sys/fs/cgroup", Some(500), None, 490);
+    let stat = format!("slab_reclaimable {}\nslab_unreclaimable {MIB}\n", 400 * MIB);
+    assert_eq!(cgroups(tree.write("sys/fs/cgroup/memory.stat", stat)), [(500, 410)]);
+}
+
+#[test]
+fn version_1_has_the_machines_share_of_reclaimable_slab() {
+    let tree = Tree::new();
+    v1(&tree, "sys/fs/cgroup/memory", 500, 500, 490);
+    tree.write("sys/fs/cgroup/memory/memory.kmem.usage_in_bytes", (400 * MIB).to_string());
+    assert_eq!(cgroups(&tree), [(500, 40)]);
+    assert_eq!(cgroups(with_nodes(&tree)), [(500, 340)]);
+    let meminfo = "SReclaimable: 900 kB\nSUnreclaim: 50 kB\nKernelStack: 50 kB\n";
+    assert_eq!(cgroups(tree.write("proc/meminfo", meminfo)), [(500, 400)]);
+}
+
 #[test]
 fn every_ancestor_that_binds_is_visited_with_its_lower_limit() {
     let tree = host("0::/a/b/c:d/e\n");
@@ -161,7 +204,8 @@ fn without_proc_sysinfo_gives_the_ram_and_the_mount_a_containers_limit() {
     let [pages, page] =
         [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
     assert_eq!(total, pages as usize * page as usize / MIB);
-    assert!(available < total);
+    let [kernels] = file::sizes(format_args!("/proc/meminfo"), ["MemAvailable:"]).unwrap();
+    assert!((kernels.unwrap() / MIB * 99 / 100..total).contains(&available), "{available}");
     v1(&tree, "sys/fs/cgroup/memory", 64, 64, 40);
     assert_eq!(cgroups(&tree), [(64, 54)]);
 }

@@ -93,7 +93,7 @@ fn without_numa_every_cpu_is_on_node_zero() {
 }
 
 #[test]
-fn available_memory_counts_page_cache_but_not_anonymous_pages() {
+fn available_memory_counts_page_cache_and_slab_but_not_anonymous_pages() {
     let tree = Tree::new();
     let rows = [
         ("MemTotal", 9000),
@@ -102,10 +102,13 @@ fn available_memory_counts_page_cache_but_not_anonymous_pages() {
         ("Active(anon)", 5000),
         ("Active(file)", 20),
         ("Inactive(file)", 3),
+        ("Slab", 1000),
+        ("SReclaimable", 400),
+        ("SUnreclaim", 600),
     ];
     let meminfo = rows.map(|(key, kib)| format!("Node 8 {key}: {kib:9} kB\n"));
     tree.write(&format!("{NODES}/node8/meminfo"), meminfo.concat());
-    let expected = NodeMemory { total: 9000 << 10, available: 123 << 10 };
+    let expected = NodeMemory { total: 9000 << 10, available: 523 << 10 };
     assert_eq!(Topology::at(tree.root()).memory(Node(8)), Some(expected));
 }
 
