@@ -5,7 +5,7 @@ use core::time::Duration;
 
 use super::HugePages;
 use crate::sys::file::Text;
-use crate::sys::ids::IdSet;
+use crate::sys::ids::{CpuSet, IdSet};
 
 /// Why a value is refused.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -18,6 +18,8 @@ pub enum Fault {
     TooLarge,
     NoSuchNode(u32),
     NoMemory,
+    /// A bare number could as well be a count of threads, or a switch.
+    NoCpuPrefix,
     NoSuchCpu(u32),
 }
 
@@ -53,6 +55,14 @@ pub fn switch(text: &str) -> Result<bool, Fault> {
         "1" | "on" | "true" | "yes" | "y" | "enable" | "enabled" => Ok(true),
         "0" | "off" | "false" | "no" | "n" | "disable" | "disabled" | "none" | "never" => Ok(false),
         _ => Err(Fault::Unreadable),
+    }
+}
+
+/// A switch, or `None` for a choice that is left to the heap.
+pub fn switch_or_auto(text: &str) -> Result<Option<bool>, Fault> {
+    match word(text).as_str() {
+        "auto" | "automatic" => Ok(None),
+        _ => switch(text).map(Some),
     }
 }
 
@@ -127,6 +137,19 @@ pub fn huge_pages(text: &str) -> Result<HugePages, Fault> {
 pub fn list<const WORDS: usize>(text: &str) -> Result<IdSet<WORDS>, Fault> {
     let inner = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
     IdSet::parse(inner.unwrap_or(text)).ok_or(Fault::Unreadable)
+}
+
+/// A list that says that it is of CPUs: `cpu:3`, `CPUs = 6-7`, `cpu3`.
+pub fn cpus(text: &str) -> Result<CpuSet, Fault> {
+    let rest = text.trim_start_matches(char::is_alphabetic);
+    let name = word(text.strip_suffix(rest).unwrap_or_default());
+    let rest = rest.trim_start();
+    let listed = list(unquoted(rest.strip_prefix([':', '=', '-', '_']).unwrap_or(rest)))?;
+    match name.as_str() {
+        "cpu" | "cpus" => Ok(listed),
+        "" if list(text) == Ok(listed) => Err(Fault::NoCpuPrefix),
+        _ => Err(Fault::Unreadable),
+    }
 }
 
 /// The number `digits / scale`, kept exact: a float would round a size in plain bytes.

@@ -89,7 +89,7 @@ impl Options {
 
         let mut options = Self::unchecked(config);
         for (row, value) in TABLE.iter().zip(values) {
-            let advice = |fault| Advice { fault, row, machine };
+            let advice = |fault| Advice { fault, value: value.unwrap_or_default(), row, machine };
             if let Some(value) = value {
                 let text = str::from_utf8(value).map_err(|_| Fault::Unreadable);
                 let Err(fault) =
@@ -174,6 +174,7 @@ impl fmt::Display for KnownNames {
 /// Why a value was refused, and what would do instead.
 struct Advice<'a> {
     fault: Fault,
+    value: &'a [u8],
     row: &'a Row,
     machine: Topology<'a>,
 }
@@ -187,6 +188,7 @@ impl fmt::Display for Advice<'_> {
             Fault::TooLarge => write!(out, "it is too large; "),
             Fault::NoSuchNode(node) => write!(out, "node {node} does not exist; "),
             Fault::NoMemory => write!(out, "no listed node has memory; "),
+            Fault::NoCpuPrefix => write!(out, "for CPUs, write cpu:{}; ", Typed(self.value)),
             Fault::NoSuchCpu(cpu) => write!(out, "CPU {cpu} does not exist or is offline; "),
         }?;
         write!(out, "accepted: {}", self.row.accepted)?;

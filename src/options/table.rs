@@ -2,7 +2,7 @@
 
 use super::parse::{self, Fault};
 use super::{Config, Helper, HelperMode, Nodes, Options, Placement};
-use crate::sys::ids::{CpuSet, IdSet, NodeSet};
+use crate::sys::ids::{IdSet, NodeSet};
 use crate::sys::topology::Topology;
 
 /// An option. Either setter leaves the options as they were when it refuses a value.
@@ -98,16 +98,14 @@ pub static TABLE: [Row; 8] = [
     },
     Row {
         name: "HELPER",
-        accepted: "auto, off, or a list of CPUs such as 3 or 6-7",
+        accepted: "auto, off, or CPUs of its own such as cpu:3 or cpu:6-7",
         default: "auto",
-        meaning: "The thread that prefaults ahead and gives memory back; a bare number is a CPU",
+        meaning: "The thread that prefaults ahead and gives memory back",
         from_variable: |options, text, machine| {
-            options.helper = match (parse::list(text), parse::switch(text)) {
-                (Ok(list), _) => cpus(CpuSet::iter(&list), machine)?,
-                (_, Ok(false)) => HelperMode::Off,
-                (_, Ok(true)) => HelperMode::Auto,
-                _ if parse::word(text).as_str() == "auto" => HelperMode::Auto,
-                (Err(fault), _) => return Err(fault),
+            options.helper = match parse::switch_or_auto(text) {
+                Ok(None | Some(true)) => HelperMode::Auto,
+                Ok(Some(false)) => HelperMode::Off,
+                Err(_) => cpus(parse::cpus(text)?.iter(), machine)?,
             };
             Ok(())
         },

@@ -158,16 +158,23 @@ fn placement() {
 #[test]
 fn helper() {
     for (spellings, helper) in [
-        ("auto|Auto|on|true", Helper::Auto),
-        ("off|No|none", Helper::Off),
-        ("0", Helper::Cpus(&[0])),
-        ("1", Helper::Cpus(&[1])),
-        ("6-7,2000|6 7 2000", Helper::Cpus(&[6, 7, 2000])),
+        ("auto|Auto|on|true|1", Helper::Auto),
+        ("off|No|none|0|'0'", Helper::Off),
+        ("cpu:0", Helper::Cpus(&[0])),
+        (
+            "cpu:1|CPU:1|cpu: 1|Cpu : 1|cpu=1|cpu 1|cpu1|cpu-1|\"cpus:1\"|cpu:'1'",
+            Helper::Cpus(&[1]),
+        ),
+        ("cpu:6-7,2000|CPUs 6 7 2000|cpu:[6, 7, 2000]", Helper::Cpus(&[6, 7, 2000])),
     ] {
         reads("HELPER", spellings, |config| config.helper(helper));
     }
-    refuses("HELPER", "8|7-9", "CPU 8 does not exist");
-    refuses("HELPER", "8|99999|some", "this machine's CPUs: 0-7,2000");
+    for bare in ["3", "6-7", "0,1", "[1]"] {
+        refuses("HELPER", bare, &format!("write cpu:{bare};"));
+    }
+    refuses("HELPER", "cpu:8|cpu:7-9", "CPU 8 does not exist");
+    let unreadable = "cpu:8|cpu:99999|some|cpu|cpu:|cpu:-1|cpu:off|gpu:1|-3";
+    refuses("HELPER", unreadable, "this machine's CPUs: 0-7,2000");
 }
 
 #[test]
@@ -217,9 +224,10 @@ fn an_unknown_name_gets_the_known_ones_and_spoils_no_other() {
 
 #[test]
 fn any_value_gets_at_most_one_short_line() {
-    let parts: Vec<&[u8]> = b"0|1|9999999999999|.|,|-|_| |\"|[|]|g|ms|hugetlb|off|\n|\xff|\xc3\xa9"
-        .split(|&byte| byte == b'|')
-        .collect();
+    let parts: Vec<&[u8]> =
+        b"0|1|9999999999999|.|,|-|_| |\"|[|]|g|ms|hugetlb|cpu:|off|\n|\xff|\xc3\xa9"
+            .split(|&byte| byte == b'|')
+            .collect();
     let mut rng = fastrand::Rng::with_seed(3);
     for row in TABLE.iter().cycle().take(4000) {
         let mut entry = format!("NUMAHEAP_{}=", row.name).into_bytes();
@@ -251,7 +259,7 @@ fn a_real_process_reads_its_environment_on_a_small_stack() {
             (CHILD, "1"),
             ("NUMAHEAP_LIMIT", "1.5g"),
             ("NUMAHEAP_STATS", "a\nb"),
-            ("NUMAHEAP_HELPER", "8191"),
+            ("NUMAHEAP_HELPER", "cpu:8191"),
         ])
         .output()
         .unwrap();

@@ -96,6 +96,22 @@ fn a_library_that_cannot_be_preloaded_is_refused() {
 }
 
 #[test]
+fn a_variable_that_the_heap_would_ignore_is_refused() {
+    let library = library_in(&folder("run-bad-variable"));
+    for (name, value, reason) in [
+        ("NUMAHEAP_LIMIT", "1,5g", "NUMAHEAP_LIMIT=\"1,5g\": the comma is ambiguous"),
+        ("NUMAHEAP_LIMT", "1g", "NUMAHEAP_LIMT: no such option"),
+        ("NUMAHEAP_HELPER", "3", "write cpu:3"),
+        ("NUMAHEAP_PLACEMENT", "999", "node 999 does not exist"),
+        ("NUMAHEAP_STATS", "\u{1b}[2J", "\"\u{fffd}[2J\""),
+    ] {
+        refuses(run_with(&library, &["echo", "ran"]).env(name, value), 125, reason);
+    }
+    let good = [("numaheap_limit", " 1.5 GiB"), ("NUMAHEAP_DECAY", "")];
+    assert_eq!(succeeds(run_with(&library, &["echo", "ran"]).envs(good)), "ran\n");
+}
+
+#[test]
 fn a_program_that_cannot_start_gets_the_shells_status() {
     let folder = folder("run-bad-program");
     let library = library_in(&folder);

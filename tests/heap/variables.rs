@@ -60,7 +60,8 @@ fn a_bad_value_gets_one_line_and_the_default() {
         ("HUGE_PAGES", "3M"),
         ("PLACEMENT", "nearby"),
         ("PLACEMENT", "999"),
-        ("HELPER", "99999"),
+        ("HELPER", "cpu:99999"),
+        ("HELPER", "3"),
         ("DECAY", "soon"),
         ("STATS", "loud"),
     ];

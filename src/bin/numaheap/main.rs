@@ -50,6 +50,11 @@ fn main() -> ExitCode {
     ExitCode::from(status)
 }
 
+/// A user's text, with nothing in it that a terminal would act on.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
 /// Rust ignores `SIGPIPE`, which would make `numaheap doctor | head` panic.
 #[allow(unsafe_code)]
 fn end_quietly_on_a_closed_pipe() {

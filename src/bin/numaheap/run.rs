@@ -18,7 +18,8 @@ use elf::ElfStream;
 use elf::abi::{ET_DYN, PT_INTERP};
 use elf::endian::AnyEndian;
 
-use crate::Result;
+use crate::options::{Config, Options};
+use crate::{Result, printable};
 
 const LIBRARY: &str = "libnumaheap.so";
 
@@ -49,7 +50,7 @@ pub fn main(arguments: &Arguments) -> (Box<dyn Error>, u8) {
         Err(_) if name.as_bytes().contains(&b'/') => name.into(),
         Err(_) => return (format!("{name:?} is not on PATH{}", hint(name)).into(), NOT_FOUND),
     };
-    let library = find_library(arguments.library.as_deref());
+    let library = check_variables().and_then(|()| find_library(arguments.library.as_deref()));
     let preload = match library.and_then(|library| preload_for(&program, &library)) {
         Ok(preload) => preload,
         Err(error) => return (error, REFUSED),
@@ -75,6 +76,18 @@ fn hint(name: &OsStr) -> String {
         "; set variables before `numaheap run`, not after it".into()
     } else {
         String::new()
+    }
+}
+
+/// The heap would only warn, where nobody may look, and the program would run without its limit.
+fn check_variables() -> Result<()> {
+    let mut complaints = String::new();
+    Options::resolve_telling(&Config::new(), &mut |line| {
+        complaints += &format!("\n  {}", printable(&line.to_string()));
+    });
+    match complaints.is_empty() {
+        true => Ok(()),
+        false => Err(format!("not starting the program, as the heap would be{complaints}").into()),
     }
 }
 

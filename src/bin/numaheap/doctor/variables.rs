@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::Section;
 use crate::options::{Config, HugePages, Options};
+use crate::printable;
 
 /// The options that the variables give, and what the heap would say of those that it ignores.
 static RESOLVED: LazyLock<(Options, Vec<String>)> = LazyLock::new(|| {
@@ -37,10 +38,6 @@ pub fn removal(name: &str) -> String {
         true => format!("unset {name}"),
         false => format!("env -u '{}' PROGRAM", printable(name).replace('\'', r"'\''")),
     }
-}
-
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
 }
 
 pub fn list() -> Section {
