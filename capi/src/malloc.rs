@@ -1,6 +1,8 @@
 //! The C library's allocation functions. Their contracts are those of malloc(3), posix_memalign(3)
 //! and C23, which is also why each `unsafe` call is sound. The heap itself never changes `errno`.
 
+mod figures;
+
 use crate::blocks;
 use crate::error::null_with;
 use core::ffi::c_int;

@@ -42,7 +42,7 @@ static void every_function_is_replaced(void) {
     const char *names[] = {
         "malloc", "free", "calloc", "realloc", "reallocarray", "aligned_alloc", "posix_memalign",
         "memalign", "valloc", "pvalloc", "malloc_usable_size", "free_sized", "free_aligned_sized",
-        "malloc_trim",
+        "malloc_trim", "mallinfo", "mallinfo2", "malloc_stats", "malloc_info",
     };
     for (size_t i = 0; i < COUNT(names); i++) CHECK(is_ours(names[i]));
 }
