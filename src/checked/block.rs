@@ -112,7 +112,8 @@ impl Poisoned {
     pub unsafe fn new(block: Block) -> Self {
         let size = block.layout.size();
         let may_be_sparse = size > CHUNK_MAX
-            || size > SMALL_MAX && (!settings().options.prefault || budget::memory_is_low());
+            || size > SMALL_MAX
+                && (settings().options.prefault == Some(false) || budget::memory_is_low());
         // SAFETY: as the caller promises. Pages that cannot be discarded are locked or pooled, and
         // so paid for already.
         unsafe {

@@ -33,7 +33,7 @@ impl Manner {
 
     /// The manner for a request while memory is plentiful.
     pub fn usual(dense: bool) -> Self {
-        match settings().options.prefault {
+        match settings().options.prefault != Some(false) {
             true => Self { huge: settings::wants_huge_pages(), prefault: dense },
             false => Self::SPARING,
         }

@@ -18,7 +18,7 @@ use core::time::Duration;
 pub struct Config {
     pub(super) limit: usize,
     pub(super) reserve: usize,
-    pub(super) prefault: bool,
+    pub(super) prefault: Option<bool>,
     pub(super) huge_pages: HugePages,
     pub(super) placement: Placement,
     pub(super) helper: Helper,
@@ -32,7 +32,7 @@ impl Config {
         Self {
             limit: 0,
             reserve: 0,
-            prefault: true,
+            prefault: None,
             huge_pages: HugePages::Transparent,
             placement: Placement::Local,
             helper: Helper::Auto,
@@ -54,11 +54,12 @@ impl Config {
         Self { reserve: bytes, ..self }
     }
 
-    /// Whether fresh memory is faulted in before it is handed out; by default it is. Turn it off
-    /// if the program leaves most of its buffers' capacity untouched. That also gives up transparent
+    /// Whether fresh memory is faulted in, as huge pages, before it is handed out. By default the
+    /// heap does so for the sizes of block that it has seen the program fill. `true` does so from
+    /// the start, so untouched capacity becomes resident. `false` never does, and gives up transparent
     /// huge pages. Hugetlb pages are faulted in regardless. Variable: `NUMAHEAP_PREFAULT`.
     pub const fn prefault(self, prefault: bool) -> Self {
-        Self { prefault, ..self }
+        Self { prefault: Some(prefault), ..self }
     }
 
     /// The kind of pages behind the heap; by default [`HugePages::Transparent`].

@@ -22,7 +22,8 @@ pub struct Options {
     /// Never `Some(0)`.
     pub limit: Option<usize>,
     pub reserve: usize,
-    pub prefault: bool,
+    /// `None` is `auto`: the heap learns which memory deserves it.
+    pub prefault: Option<bool>,
     pub huge_pages: HugePages,
     pub placement: Nodes,
     pub helper: HelperMode,

@@ -55,10 +55,12 @@ pub static TABLE: [Row; 8] = [
     },
     Row {
         name: "PREFAULT",
-        accepted: "on or off",
-        default: "on",
-        meaning: "Fault fresh memory in before handing it out; off also gives up transparent huge pages",
-        from_variable: |options, text, _| parse::switch(text).map(|on| options.prefault = on),
+        accepted: "auto, on or off",
+        default: "auto",
+        meaning: "Fault fresh memory in as huge pages: where the program is seen to fill its blocks, everywhere, or nowhere",
+        from_variable: |options, text, _| {
+            parse::switch_or_auto(text).map(|on| options.prefault = on)
+        },
         from_code: None,
         lists: None,
     },

@@ -71,7 +71,7 @@ fn code_reaches_every_option() {
     let expected = Options {
         limit: Some(77),
         reserve: 66,
-        prefault: false,
+        prefault: Some(false),
         huge_pages: HugePages::Off,
         placement: Nodes::Listed(IdSet::parse("8").unwrap()),
         helper: HelperMode::Dedicated(IdSet::parse("5").unwrap()),
@@ -111,6 +111,8 @@ fn sizes() {
 fn switches() {
     reads("PREFAULT", "1|on|True|YES| y |'enabled'", |config| config.prefault(true));
     reads("PREFAULT", "0|Off|FALSE|no|disabled", |config| config.prefault(false));
+    reads("PREFAULT", "auto| AUTO |'Automatic'", |config| Config { prefault: None, ..config });
+    refuses("PREFAULT", "2|sometimes", "auto, on or off");
     reads("STATS", "1", |config| config.stats(true));
     refuses("STATS", "2|-1|maybe|onn", "on or off");
 }

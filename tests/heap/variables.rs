@@ -9,6 +9,10 @@ fn prefaults() -> bool {
     percent_present([&Block::new(CHUNK)]) > 50
 }
 
+fn has_no_limit() {
+    assert!(on_thread(|| Block::try_new(2 * GIB)).is_some());
+}
+
 #[track_caller]
 fn one_line_with(said: &str, words: &[&str]) {
     assert_eq!(said.lines().count(), 1, "{said}");
@@ -39,7 +43,6 @@ fn switches_are_read_as_people_type_them() {
         ("1", true),
         ("on", true),
         ("True", true),
-        ("", true),
         ("0", false),
         (" OFF ", false),
         ("False", false),
@@ -67,7 +70,7 @@ fn a_bad_value_gets_one_line_and_the_default() {
     ];
     let defaults_apply = || {
         check!(resident(), < 4 * MIB);
-        assert!(prefaults() && on_thread(|| Block::try_new(2 * GIB)).is_some());
+        has_no_limit();
     };
     for (name, value) in mistakes {
         let words = [&format!("NUMAHEAP_{name}"), value, "accepted"];
@@ -81,19 +84,17 @@ fn a_bad_value_gets_one_line_and_the_default() {
 fn a_value_that_is_not_a_line_of_text_still_gets_one_line() {
     for value in [&b"1\n2\n3"[..], b"\xff\xfe", &[b'9'; 50_000]] {
         let child = Child::new().with("LIMIT", OsStr::from_bytes(value));
-        child.run_and_read(
-            || assert!(prefaults()),
-            |said| one_line_with(said, &["NUMAHEAP_LIMIT", "accepted"]),
-        );
+        child.run_and_read(has_no_limit, |said| {
+            one_line_with(said, &["NUMAHEAP_LIMIT", "accepted"])
+        });
     }
 }
 
 #[test]
 fn an_unknown_name_gets_one_line_that_offers_the_right_one() {
-    Child::new().with("LIMT", "1M").run_and_read(
-        || assert!(prefaults()),
-        |said| one_line_with(said, &["NUMAHEAP_LIMT", "LIMIT"]),
-    );
+    Child::new()
+        .with("LIMT", "1M")
+        .run_and_read(has_no_limit, |said| one_line_with(said, &["NUMAHEAP_LIMT", "LIMIT"]));
 }
 
 #[test]

@@ -114,7 +114,7 @@ fn judge(section: &mut Section, node: Node, chunks: &[Filled]) -> Value {
 /// Blames fragmentation only when no setting, reported above, accounts for small pages.
 fn explain_small_pages(section: &mut Section, node: u32) {
     let options = variables::in_force();
-    let by_choice = options.huge_pages == HugePages::Off || !options.prefault;
+    let by_choice = options.huge_pages == HugePages::Off || options.prefault == Some(false);
     if !by_choice && !pages::ruled_out() {
         section.problem(
             format!("node {node} gave small pages: its memory is fragmented, or near a limit"),

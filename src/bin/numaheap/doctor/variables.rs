@@ -57,7 +57,7 @@ pub fn list() -> Section {
     }
     if options.huge_pages == HugePages::Off {
         section.note("the heap is told to use small pages", removal("NUMAHEAP_HUGE_PAGES"));
-    } else if !options.prefault {
+    } else if options.prefault == Some(false) {
         let text = "without prefaulting, the heap asks for no huge pages either";
         section.note(text, removal("NUMAHEAP_PREFAULT"));
     }
