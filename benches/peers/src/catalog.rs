@@ -5,6 +5,8 @@
 pub enum Role {
     /// numaheap on its default settings.
     Ours,
+    /// numaheap as it was last released, on its default settings.
+    Released,
     /// Another allocator on its default settings.
     Peer,
     /// A peer set up for large buffers as its manual advises.
@@ -24,9 +26,11 @@ pub struct Entrant {
 }
 
 pub const OURS: &str = "numaheap";
+pub const RELEASED: &str = "released";
 
 pub const ENTRANTS: &[Entrant] = &[
     entrant(OURS, Role::Ours),
+    entrant(RELEASED, Role::Released),
     entrant("glibc", Role::Peer),
     entrant("jemalloc", Role::Peer),
     entrant("mimalloc", Role::Peer),
@@ -50,8 +54,7 @@ pub const ENTRANTS: &[Entrant] = &[
     reference("reserved", OURS, &["chunks"], "-reserved"),
     reference("floor", "glibc", &["chunks", "paced"], "-floor"),
     reference("no-alloc", "glibc", &["cached"], "-no-alloc"),
-    setting("no-helper", &[("NUMAHEAP_HELPER", "off")], &["chunks", "paced", "aged"]),
-    setting("dedicated", &[("NUMAHEAP_HELPER", "1")], &["paced", "aged", "medium-churn"]),
+    setting("no-helper", &[("NUMAHEAP_HELPER", "off")], &["chunks", "paced"]),
     setting("no-prefault", &[("NUMAHEAP_PREFAULT", "off")], &["chunks", "untouched"]),
     reference("profiled", "numaheap-profile", PROFILED, ""),
 ];
@@ -59,6 +62,16 @@ pub const ENTRANTS: &[Entrant] = &[
 /// The real crates, and the synthetic work that takes the most samples.
 const PROFILED: &[&str] =
     &["trees", "medium-churn", "json", "syn", "regex", "maps", "rayon", "tokio", "arrow"];
+
+/// The names of the other allocators, tuned or not.
+pub fn peers() -> impl Iterator<Item = &'static str> {
+    ENTRANTS.iter().filter(|entrant| entrant.is_peer()).map(|entrant| entrant.name)
+}
+
+/// The names of those on their default settings.
+pub fn default_peers() -> impl Iterator<Item = &'static str> {
+    ENTRANTS.iter().filter(|entrant| entrant.role == Role::Peer).map(|entrant| entrant.name)
+}
 
 const fn entrant(name: &'static str, role: Role) -> Entrant {
     Entrant { name, role, allocator: name, env: &[] }
@@ -86,8 +99,8 @@ impl Entrant {
     /// The name under which this entrant's program runs `workload`, if it takes part.
     pub fn runs(&self, workload: &Workload) -> Option<String> {
         let suffix = match self.role {
-            Role::Ours | Role::Peer => Some(""),
-            Role::Tuned => matches!(workload.group, Large | Idle).then_some(""),
+            Role::Ours | Role::Released | Role::Peer => Some(""),
+            Role::Tuned => (workload.group == Large || workload.name == "idle").then_some(""),
             Role::Reference { of, suffix } => of.contains(&workload.name).then_some(suffix),
         };
         suffix.map(|suffix| format!("{}{suffix}", workload.name))
@@ -102,6 +115,7 @@ impl Entrant {
     pub fn tags(&self) -> [&'static str; 3] {
         let group = match self.role {
             Role::Ours => OURS,
+            Role::Released => RELEASED,
             Role::Peer => "peers",
             Role::Tuned => "tuned",
             Role::Reference { .. } => "references",
@@ -150,32 +164,43 @@ pub struct Workload {
 
 #[rustfmt::skip]
 pub const WORKLOADS: &[Workload] = &[
-    workload("chunks",        Large,   1, "128 × 8 MiB, filled and kept"),
-    workload("paced",         Large,   1, "the same, with 3 ms of computing before each chunk"),
-    workload("chunk-reuse",   Large,   1, "allocate and free 8 MiB"),
-    workload("growing",       Large,   2, "growing vectors passed to consumers"),
-    workload("buffers",       Large,   1, "1–48 MiB replaced at random"),
-    workload("small-churn",   Small,   1, "8 B–1 KiB replaced at random"),
-    workload("trees",         Small,   1, "binary trees"),
-    workload("handoff",       Small,   2, "small blocks freed by another thread"),
-    workload("short-threads", Small,   1, "short-lived threads"),
-    workload("server",        Small,   1, "blocks inherited by new threads"),
-    workload("false-active",  Small,   2, "false sharing, active"),
-    workload("false-passive", Small,   2, "false sharing, passive"),
-    workload("aged",          Small,   1, "an aged, fragmented heap"),
-    workload("medium-churn",  Medium,  1, "1–256 KiB replaced at random"),
-    workload("json",          Real,    1, "serde_json values"),
-    workload("syn",           Real,    1, "parsing Rust with syn"),
-    workload("regex",         Real,    1, "compiling and running regexes"),
-    workload("maps",          Real,    1, "maps of strings"),
-    workload("rayon",         Real,    1, "an inverted index on rayon"),
-    workload("tokio",         Real,    1, "a key-value service on tokio"),
-    workload("arrow",         Real,    1, "Arrow batches"),
-    workload("cached",        Scaling, 1, "allocate and free 64 B"),
-    workload("many-threads",  Memory,  1, "1,000 threads with a few blocks each"),
-    workload("small-program", Memory,  1, "550 KiB held in small blocks"),
-    workload("untouched",     Memory,  1, "1,000 × 8 MiB that hold a few bytes each"),
-    workload("idle",          Idle,    1, "15 s after 2 GiB is freed"),
+    workload("chunks",          Large,   1, "128 × 8 MiB, filled and kept"),
+    workload("paced",           Large,   1, "the same, with 3 ms of work before each"),
+    workload("taken-first",     Large,   1, "128 × 8 MiB, all taken and then filled"),
+    workload("thin-then-dense", Large,   1, "128 × 8 MiB filled after 250 that are not"),
+    workload("regrow",          Large,   1, "64 buffers that grow in turn"),
+    workload("calloc-loop",     Large,   1, "zeroed tables of 64 MiB, barely used"),
+    workload("chunk-reuse",     Large,   1, "allocate and free 8 MiB"),
+    workload("growing",         Large,   2, "growing vectors passed to consumers"),
+    workload("buffers",         Large,   1, "1–48 MiB replaced at random"),
+    workload("small-churn",     Small,   1, "8 B–1 KiB replaced at random"),
+    workload("trees",           Small,   1, "binary trees"),
+    workload("handoff",         Small,   2, "small blocks freed by another thread"),
+    workload("short-threads",   Small,   1, "short-lived threads"),
+    workload("server",          Small,   1, "blocks inherited by new threads"),
+    workload("false-active",    Small,   2, "false sharing, active"),
+    workload("false-passive",   Small,   2, "false sharing, passive"),
+    workload("aged",            Small,   1, "an aged, fragmented heap"),
+    workload("medium-churn",    Medium,  1, "1–256 KiB replaced at random"),
+    workload("json",            Real,    1, "serde_json values"),
+    workload("syn",             Real,    1, "parsing Rust with syn"),
+    workload("regex",           Real,    1, "compiling and running regexes"),
+    workload("maps",            Real,    1, "maps of strings"),
+    workload("rayon",           Real,    1, "an inverted index on rayon"),
+    workload("tokio",           Real,    1, "a key-value service on tokio"),
+    workload("arrow",           Real,    1, "Arrow batches"),
+    workload("cached",          Scaling, 1, "allocate and free 64 B"),
+    workload("many-threads",    Memory,  1, "1,000 threads with a few blocks each"),
+    workload("small-program",   Memory,  1, "550 KiB held in small blocks"),
+    workload("untouched",       Memory,  1, "1,000 × 8 MiB that hold a few bytes each"),
+    workload("untouched-later", Memory,  1, "the same, written when all are taken"),
+    workload("zeroed-arrays",   Memory,  1, "500 zeroed arrays of 2 MB, barely written"),
+    workload("sparse-table",    Memory,  1, "2,000 counts in a zeroed 2 GiB"),
+    workload("fiber-stacks",    Memory,  1, "12,000 stacks of which the top is used"),
+    workload("aligned-gaps",    Memory,  1, "blocks far smaller than their alignment"),
+    workload("dense-then-thin", Memory,  1, "250 × 8 MiB barely written, after 128 filled"),
+    workload("survivors",       Idle,    1, "12 s after all but one block in 33 are freed"),
+    workload("idle",            Idle,    1, "15 s after 2 GiB is freed"),
 ];
 
 const fn workload(
@@ -198,11 +223,12 @@ impl Workload {
 
     /// More memory than a run on `threads` busy threads needs under a reasonable allocator.
     pub fn bytes_needed(&self, threads: usize) -> usize {
-        let mebibytes = match (self.group, self.name) {
-            (Idle, _) => 2250,
-            (_, "chunks" | "paced") => 1280,
-            (_, "buffers") => 1152 * threads,
-            (_, "growing" | "aged" | "rayon") => 256 * threads,
+        let mebibytes = match self.name {
+            "idle" => 2250,
+            "chunks" | "paced" | "taken-first" | "thin-then-dense" | "survivors" => 1280,
+            "regrow" => 768,
+            "buffers" => 1152 * threads,
+            "growing" | "aged" | "rayon" => 256 * threads,
             _ => 96 * threads,
         };
         mebibytes << 20

@@ -3,9 +3,9 @@
 
 use std::fmt::{self, Write};
 
-use crate::catalog::{ENTRANTS, Entrant, OURS, Role, WORKLOADS};
+use crate::catalog::{ENTRANTS, Entrant, OURS, Role, WORKLOADS, peers};
 use crate::report::ratio;
-use crate::results::{Results, Row, SECONDS, Setting};
+use crate::results::{Results, Row, Setting};
 
 const WIDTH: f64 = 920.0;
 const LINE: f64 = 24.0;
@@ -35,9 +35,9 @@ pub fn svg(results: &Results) -> Option<String> {
     let lines: Vec<_> = WORKLOADS
         .iter()
         .filter_map(|w| Some((w.about, results.row(w.name, Some(setting))?)))
-        .filter(|(_, row)| row.best(Entrant::is_peer, SECONDS).is_some())
+        .filter(|(_, row)| peers().any(|peer| row.has(peer)))
         .collect();
-    let ours = lines.iter().filter_map(|(_, r)| r.to_best(OURS, SECONDS));
+    let ours = lines.iter().filter_map(|(_, r)| r.to_best(OURS, peers()));
     let mut chart =
         Chart { svg: String::new(), first_tick: ours.fold(0.5, f64::min).log2().floor() as i32 };
     chart.draw(results, setting, &lines).ok()?;
@@ -61,7 +61,7 @@ impl Chart {
         )?;
         let title = "Time over the best peer's: further left is faster";
         self.text(16.0, 28.0, r#"font-size="16" font-weight="bold""#, title)?;
-        let method = format!("{setting}; medians of interleaved runs (n = {})", results.runs);
+        let method = format!("{setting}; medians of up to {} interleaved rounds", results.runs);
         self.text(16.0, 48.0, "", &method)?;
         self.text(16.0, height - 12.0, r#"font-size="10""#, &results.machine)?;
 
@@ -105,11 +105,11 @@ impl Chart {
         self.text(LEFT - 14.0, y + 4.0, r#"text-anchor="end""#, about)?;
         // Backwards, so that numaheap's mark lies on top.
         for entrant in entrants.iter().rev() {
-            if let Some(value) = row.to_best(entrant.name, SECONDS) {
+            if let Some(value) = row.to_best(entrant.name, peers()) {
                 self.mark(entrant, self.x(value), y)?;
             }
         }
-        let Some(ours) = row.to_best(OURS, SECONDS) else {
+        let Some(ours) = row.to_best(OURS, peers()) else {
             return Ok(());
         };
         let style = r#"text-anchor="end" font-weight="bold""#;

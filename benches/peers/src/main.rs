@@ -24,14 +24,13 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
 
 use options::{Options, Part};
-use plan::Contest;
+use plan::{Contest, Rounds};
 use results::Results;
 
 fn main() -> ExitCode {
-    match run(&Options::parse()) {
+    match run(&Options::read()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
@@ -61,7 +60,7 @@ fn run(options: &Options) -> Result<()> {
             if options.build_only {
                 return Ok(());
             }
-            measure(&contests, options.runs.get())?
+            measure(&contests, options.rounds())?
         }
     };
     let markdown = report::markdown(&results);
@@ -88,13 +87,14 @@ fn build(contests: &[Contest]) -> Result<()> {
     Ok(())
 }
 
-fn measure(contests: &[Contest], runs: usize) -> Result<Results> {
+fn measure(contests: &[Contest], rounds: Rounds) -> Result<Results> {
     let mut rows = Vec::new();
     for (index, contest) in contests.iter().enumerate() {
         eprintln!("[{}/{}] {}", index + 1, contests.len(), contest.title());
-        rows.push(contest.run(runs)?);
+        rows.push(contest.run(rounds)?);
     }
-    Ok(Results { machine: machine::describe(), cores: machine::cores(), runs, rows })
+    let Rounds { most: runs, budget } = rounds;
+    Ok(Results { machine: machine::describe(), cores: machine::cores(), runs, budget, rows })
 }
 
 fn read(path: &Path) -> Result<Results> {

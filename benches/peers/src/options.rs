@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 
 use crate::catalog::{ENTRANTS, WORKLOADS};
 use crate::machine;
-use crate::plan::{self, Contest};
-use crate::programs::Lto;
+use crate::plan::{self, Contest, Rounds};
+use crate::programs::{Lto, ROOT};
 use crate::results::Setting;
 
 /// Threads for each core when the machine is oversubscribed.
@@ -19,13 +19,19 @@ const OVERSUBSCRIPTION: usize = 4;
 /// Beyond this, the workloads' shares of work are too small to mean anything.
 const MAX_THREADS: usize = 4096;
 
-/// Builds a program for each allocator, runs the workloads on them in turns, and prints the tables.
+/// With these the manual's set takes about ten minutes on two cores.
+const MANUAL_ROUNDS: Rounds = Rounds { most: 5, budget: Some(1.5) };
+
+/// Builds a program for each allocator, runs the workloads on them in turns, and prints the results.
 /// Lists are separated by commas.
 #[derive(Parser)]
 #[command(after_help = listing(), args_conflicts_with_subcommands = true)]
 pub struct Options {
     #[command(subcommand)]
     pub part: Option<Part>,
+    /// Run the manual's fixed set, and write docs/results.md, docs/benchmarks.svg and target/results.json
+    #[arg(long, conflicts_with_all = ["workloads", "entrants", "skip", "threads", "runs", "lto", "latency", "json", "markdown", "svg"])]
+    manual: bool,
     /// Workloads or groups of them [default: all]
     #[arg(short, long, value_delimiter = ',', value_parser = word)]
     workloads: Vec<String>,
@@ -40,7 +46,7 @@ pub struct Options {
     threads: Vec<usize>,
     /// Runs of each entrant on each workload
     #[arg(short, long, default_value = "5")]
-    pub runs: NonZeroUsize,
+    runs: NonZeroUsize,
     /// Link-time optimisation: `off`, `fat` or both
     #[arg(short, long, value_delimiter = ',', value_parser = lto, default_value = "off")]
     lto: Vec<Lto>,
@@ -59,7 +65,7 @@ pub struct Options {
     /// Write every sample
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,
-    /// Write the tables
+    /// Write the report
     #[arg(long, value_name = "FILE")]
     pub markdown: Option<PathBuf>,
     /// Draw the times at the thread count nearest to the number of cores
@@ -74,8 +80,27 @@ pub enum Part {
 }
 
 impl Options {
+    /// The command line, with the files that `--manual` stands for.
+    pub fn read() -> Self {
+        let mut options = Self::parse();
+        if options.manual {
+            let file = |path| Some(Path::new(ROOT).join(path));
+            options.json = file("target/results.json");
+            options.markdown = file("../../docs/results.md");
+            options.svg = file("../../docs/benchmarks.svg");
+        }
+        options
+    }
+
+    pub fn rounds(&self) -> Rounds {
+        if self.manual { MANUAL_ROUNDS } else { Rounds { most: self.runs.get(), budget: None } }
+    }
+
     /// What these options ask to be run.
     pub fn contests(&self) -> Result<Vec<Contest>> {
+        if self.manual {
+            return Ok(plan::for_the_manual());
+        }
         let workload_tags = BTreeSet::from_iter(WORKLOADS.iter().flat_map(|w| w.tags()));
         let entrant_tags = BTreeSet::from_iter(ENTRANTS.iter().flat_map(|e| e.tags()));
         check("--workloads", &self.workloads, &workload_tags)?;
@@ -140,7 +165,7 @@ fn listing() -> String {
             1 => String::new(),
             count => format!(" (from {count} threads)"),
         };
-        text += &format!("  {name:16}{group:9}{}{needs}\n", workload.about);
+        text += &format!("  {name:17}{group:9}{}{needs}\n", workload.about);
     }
     text += "\nEntrants, with their groups and workloads:\n";
     for entrant in ENTRANTS {
@@ -150,7 +175,7 @@ fn listing() -> String {
             names if names.len() == WORKLOADS.len() => "all".into(),
             names => names.join(", "),
         };
-        text += &format!("  {name:16}{group:12}{runs}\n");
+        text += &format!("  {name:17}{group:12}{runs}\n");
     }
     text
 }
@@ -177,8 +202,17 @@ mod tests {
 
     #[test]
     fn memory_is_measured_once() {
-        let titles = titles(&["-w", "memory", "-x", "idle", "-l", "off,fat"]).unwrap();
-        assert_eq!(titles, ["many-threads", "small-program", "untouched"]);
+        let titles = titles(&["-w", "many-threads,idle", "-l", "off,fat"]).unwrap();
+        assert_eq!(titles, ["many-threads", "idle"]);
+    }
+
+    #[test]
+    fn the_manual_has_every_workload() {
+        let titles = titles(&["--manual"]).unwrap();
+        for workload in WORKLOADS.iter().filter(|w| w.min_threads <= machine::cores()) {
+            let named = |title: &String| title.split(',').next() == Some(workload.name);
+            assert!(titles.iter().any(named), "{}", workload.name);
+        }
     }
 
     #[test]

@@ -1,15 +1,16 @@
 //! Turns a selection into contests, and runs them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use crate::catalog::{Entrant, Group, Workload};
+use crate::catalog::{ENTRANTS, Entrant, Group, WORKLOADS, Workload};
 use crate::job::{Job, Killed, Sample};
 use crate::machine;
 use crate::programs::{Lto, Program};
-use crate::results::{P999, Row, Setting};
+use crate::results::{P999, Row, Setting, title};
 
 /// One workload at one setting, and those who run it.
 pub struct Contest {
@@ -51,12 +52,32 @@ pub fn contests(
     contests
 }
 
+/// The set that the manual gives: every workload with a thread on each core, and on one thread
+/// those whose targets need it. `paced` needs a core to spare, so it runs on one thread alone.
+pub fn for_the_manual() -> Vec<Contest> {
+    let entrants = Vec::from_iter(ENTRANTS.iter().filter(|entrant| entrant.name != "profiled"));
+    let on = |threads| Setting { lto: Lto::Off, threads };
+    let settings = [on(1), on(machine::cores())].into();
+    let mut all = contests(&Vec::from_iter(WORKLOADS), &entrants, &settings, false);
+    all.retain(|contest| match (contest.workload.name, contest.setting) {
+        ("chunks" | "chunk-reuse" | "cached", _) | (_, None) => true,
+        ("paced", Some(setting)) => setting.threads == 1,
+        (_, Some(setting)) => setting.threads == machine::cores(),
+    });
+    all
+}
+
+/// How often each entrant runs in a contest.
+#[derive(Clone, Copy)]
+pub struct Rounds {
+    pub most: usize,
+    /// The seconds after which an entrant starts no further round.
+    pub budget: Option<f64>,
+}
+
 impl Contest {
     pub fn title(&self) -> String {
-        match self.setting {
-            Some(setting) => format!("{}, {setting}", self.workload.name),
-            None => self.workload.name.into(),
-        }
+        title(self.workload.name, self.setting)
     }
 
     /// The programs that must be built first.
@@ -85,14 +106,14 @@ impl Contest {
         }
     }
 
-    /// Runs each entrant `runs` times, and fails if any two checksums differ.
-    pub fn run(&self, runs: usize) -> Result<Row> {
+    /// Runs the rounds, and fails if any two checksums differ.
+    pub fn run(&self, rounds: Rounds) -> Result<Row> {
         let mut samples = match self.workload.group {
             Group::Idle => self.side_by_side()?,
-            _ => self.in_turns(runs, false)?,
+            _ => self.in_turns(rounds, false)?,
         };
         if self.latency {
-            for (entrant, mut sample) in self.in_turns(runs, true)? {
+            for (entrant, mut sample) in self.in_turns(rounds, true)? {
                 sample.figures.retain(|name, _| name == P999);
                 samples.push((entrant, sample));
             }
@@ -112,13 +133,19 @@ impl Contest {
 
     /// One entrant at a time, each round starting with the next, so that a slow spell of the
     /// machine falls on all of them alike. A peer that hangs or crashes drops out.
-    fn in_turns(&self, runs: usize, latency: bool) -> Result<Vec<(&'static Entrant, Sample)>> {
+    fn in_turns(&self, rounds: Rounds, latency: bool) -> Result<Vec<(&'static Entrant, Sample)>> {
         let threads = self.setting.map_or(1, |setting| setting.threads);
         let bytes = self.workload.bytes_needed(threads.min(machine::cores()));
         let mut order = self.entrants.clone();
         let mut samples = Vec::new();
-        for _ in 0..runs {
+        let mut spent = BTreeMap::new();
+        for _ in 0..rounds.most {
             for entrant in order.clone() {
+                let spent = spent.entry(entrant.name).or_insert(0.0);
+                if rounds.budget.is_some_and(|budget| *spent >= budget) {
+                    continue;
+                }
+                let start = Instant::now();
                 machine::warm(bytes)?;
                 match self.job(entrant, latency).run() {
                     Err(error) if error.is::<Killed>() && entrant.is_peer() && order.len() > 1 => {
@@ -127,18 +154,19 @@ impl Contest {
                     }
                     sample => samples.push((entrant, sample?)),
                 }
+                *spent += start.elapsed().as_secs_f64();
             }
             order.rotate_left(1);
         }
         Ok(samples)
     }
 
-    /// A few entrants at once, if memory allows.
+    /// As many entrants at once as fit in half of the memory.
     fn side_by_side(&self) -> Result<Vec<(&'static Entrant, Sample)>> {
-        let at_once = (machine::spare_memory()? / self.workload.bytes_needed(1)).min(2);
-        ensure!(at_once > 0, "too little memory for {}", self.title());
+        let fitting = machine::spare_memory()? / self.workload.bytes_needed(1);
+        ensure!(fitting > 0, "too little memory for {}", self.title());
         let mut samples = Vec::new();
-        for wave in self.entrants.chunks(at_once) {
+        for wave in self.entrants.chunks(fitting.div_ceil(2)) {
             samples.extend(thread::scope(|scope| {
                 let start =
                     |&entrant| scope.spawn(move || Ok((entrant, self.job(entrant, false).run()?)));

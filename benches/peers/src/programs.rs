@@ -12,7 +12,12 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+use crate::catalog::{OURS, RELEASED};
+
+pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// The commit of the last release.
+const RELEASE: &str = include_str!("../../../.ci/released").trim_ascii();
 
 /// Link-time optimisation of the Rust code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum)]
@@ -23,15 +28,6 @@ pub enum Lto {
     /// `lto = "fat"`: an allocator written in Rust can be inlined.
     #[value(alias = "on")]
     Fat,
-}
-
-impl Lto {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Off => "no LTO",
-            Self::Fat => "LTO",
-        }
-    }
 }
 
 /// One build of one binary of the `entrant` package.
@@ -61,7 +57,17 @@ impl Program {
         cargo.current_dir(ROOT).env("RUSTFLAGS", flags);
         cargo.args("rustc --quiet --release --target-dir target --package entrant".split(' '));
         cargo.args(["--bin", self.binary, "--no-default-features"]);
-        cargo.args(["--features", self.allocator]);
+        if self.allocator == RELEASED {
+            // Cargo takes the crate from this folder in place of the one that the manifest names.
+            cargo.args([
+                "--features",
+                OURS,
+                "--config",
+                &format!("paths=['{}']", unpack_release()?),
+            ]);
+        } else {
+            cargo.args(["--features", self.allocator]);
+        }
         if self.latency {
             cargo.args(["--features", "latency"]);
         }
@@ -87,4 +93,14 @@ impl Program {
         fs::copy(built, &path).with_context(|| format!("cannot write {}", path.display()))?;
         Ok(())
     }
+}
+
+/// Unpacks the released crate from the repository's history, and returns its folder.
+fn unpack_release() -> Result<String> {
+    let folder = format!("target/released-{RELEASE}");
+    let script = "mkdir -p $1 && git -C ../.. archive $2 :!benches/peers | tar -xC $1";
+    let mut shell = Command::new("bash");
+    shell.current_dir(ROOT).args(["-o", "pipefail", "-c", script, "-", &folder, RELEASE]);
+    ensure!(shell.status()?.success(), "`{RELEASED}` needs a clone that has commit {RELEASE}");
+    Ok(folder)
 }

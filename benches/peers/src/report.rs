@@ -1,155 +1,125 @@
-//! The tables that a run prints.
+//! What a run prints: one table of figures, and a verdict on each target.
 
-use crate::catalog::{ENTRANTS, Entrant, Group, OURS, Role};
+use crate::catalog::{ENTRANTS, Entrant, Group, OURS, Role, peers};
 use crate::results::*;
 use crate::table::Table;
 use crate::targets::{TARGETS, Target};
 
 /// The whole report, as Markdown.
 pub fn markdown(results: &Results) -> String {
-    let mut tables = Vec::new();
-    for setting in results.settings() {
-        let rows = results.rows(setting, Group::is_timed);
-        let general = results.rows(setting, Group::is_general);
-        let title = |what| format!("{what}: {setting}");
-        tables.extend([
-            times(title("Time over the best peer's"), &rows),
-            figures(title("Peak memory in MiB"), &rows, PEAK, mebibytes),
-            figures(title("Page faults"), &rows, FAULTS, count),
-            figures(title("p99.9 of a call"), &rows, P999, duration),
-            means(title("Geometric means"), &general),
-        ]);
-    }
-    tables.extend([references(results), memory(results), verdicts(results)]);
-    let tables: String = tables.iter().flatten().map(|t| format!("\n{t}")).collect();
+    let Results { machine, runs, .. } = results;
+    let budget = results.budget.map(|seconds| {
+        format!(" An entrant that has spent {seconds} s on a workload starts no further round.")
+    });
     format!(
-        "{}.\nMedians over {} interleaved rounds, with ratios taken within each; ± is half the interquartile range.\n\
-         \"General\" is the small, medium and real workloads that were run.\n{}{tables}",
-        results.machine,
-        results.runs,
+        "# Results\n\n\
+         Written by [the harness](../benches/peers/README.md), on {machine}.\n\n\
+         Medians over {runs} interleaved rounds, with ratios taken within each; ± is half the interquartile range.{}\n\
+         Lower is better, but for the share in huge pages. `released` is numaheap's last release.\n\
+         {}\n{}{}",
+        budget.unwrap_or_default(),
         absent_peers(results),
+        table(results).map(|table| table.to_string()).unwrap_or_default(),
+        verdicts(results),
     )
 }
 
 /// Warns that "the best peer" is the best of fewer than all.
 fn absent_peers(results: &Results) -> String {
-    let ran = |entrant: &Entrant| results.rows.iter().any(|row| row.has(entrant.name));
-    let absent = ENTRANTS.iter().filter(|e| e.is_peer() && !ran(e));
-    match Vec::from_iter(absent.map(|entrant| entrant.name)).join(", ") {
+    let absent = peers().filter(|peer| !results.rows.iter().any(|row| row.has(peer)));
+    match Vec::from_iter(absent).join(", ") {
         names if names.is_empty() => names,
         names => format!("Not in this run, and so in no ratio or verdict: {names}.\n"),
     }
 }
 
-/// The entrants that have a column: all but the references.
-fn allocators() -> impl Iterator<Item = &'static str> {
-    let entrants = ENTRANTS.iter().filter(|e| e.is_peer() || e.name == OURS);
-    entrants.map(|entrant| entrant.name)
-}
+/// A figure that the table gives as it is: its label, its name, its format, and for which work.
+type Plain = (&'static str, &'static str, fn(f64) -> String, fn(&Row) -> bool);
 
-/// A line of a table: its labels, then a cell for each allocator.
-fn line(labels: &[&str], cell: impl Fn(&str) -> Option<String>) -> Vec<String> {
-    let cells = allocators().map(|name| cell(name).unwrap_or_default());
-    labels.iter().map(|&l| l.into()).chain(cells).collect()
-}
+const PLAIN: &[Plain] = &[
+    ("peak MiB", PEAK, mebibytes, |_| true),
+    ("resident MiB at the end", RESIDENT, mebibytes, |row| row.is_in(|g| g == Group::Idle)),
+    ("anonymous MiB", ANONYMOUS, mebibytes, |row| row.workload == "small-program"),
+    ("threads", THREADS, count, |row| row.workload == "small-program"),
+    ("share in huge pages", HUGE_SHARE, ratio, |_| true),
+    ("page faults", FAULTS, count, |row| row.is_in(|g| g == Group::Large)),
+    ("p99.9 of a call", P999, duration, |_| true),
+];
 
-fn by_allocator(title: String, labels: &[&str], rows: Vec<Vec<String>>) -> Option<Table> {
-    let header = line(labels, |name| Some(name.into()));
-    Table { title, header, rows }.pruned(1)
-}
-
-fn times(title: String, rows: &[&Row]) -> Option<Table> {
-    let ratios = |row: &&Row| {
-        let best = row.best(Entrant::is_peer, SECONDS).map(|best| best.1);
-        let label = best.map(duration).unwrap_or_default();
-        line(&[&row.workload, &label], |name| match row.ratios_to_best(name, SECONDS) {
-            Some(ratios) => with_spread(&ratios, ratio),
-            None => time(row, name),
-        })
-    };
-    let lines = rows.iter().map(ratios).collect();
-    by_allocator(title, &["workload", "best peer"], lines)
-}
-
-fn figures(title: String, rows: &[&Row], figure: &str, show: fn(f64) -> String) -> Option<Table> {
-    let medians = |row: &&Row| line(&[&row.workload], |name| row.get(name, figure).map(show));
-    by_allocator(title, &["workload"], rows.iter().map(medians).collect())
-}
-
-fn means(title: String, rows: &[&Row]) -> Option<Table> {
-    let mut lines = Vec::new();
-    for (what, figure) in [("time", SECONDS), ("peak", PEAK)] {
-        lines.push(line(&[&format!("{what} / mimalloc's")], |name| {
-            geometric_mean(rows, |row| row.ratio(name, "mimalloc", figure)).map(ratio)
-        }));
-        lines.push(line(&[&format!("{what} / the best peer's")], |name| {
-            geometric_mean(rows, |row| row.to_best(name, figure)).map(ratio)
-        }));
+fn table(results: &Results) -> Option<Table> {
+    let mut rows = Vec::from_iter(results.rows.iter().map(times));
+    for setting in results.settings() {
+        rows.extend(means(results, setting));
     }
-    by_allocator(title, &[&format!("general ({})", rows.len())], lines)
-}
-
-fn references(results: &Results) -> Option<Table> {
-    let mut rows = Vec::new();
-    for entrant in ENTRANTS.iter().filter(|e| matches!(e.role, Role::Reference { .. })) {
-        rows.extend(results.rows.iter().filter(|row| row.has(entrant.name)).map(|row| {
-            let figure = |name, show: fn(f64) -> String| row.get(entrant.name, name).map(show);
-            let setting = row.setting.map(|setting| format!(", {setting}")).unwrap_or_default();
-            let cells = [
-                Some(format!("{}: {}{setting}", entrant.name, row.workload)),
-                time(row, entrant.name),
-                row.ratio(entrant.name, OURS, SECONDS).map(ratio),
-                figure(FAULTS, count),
-                figure(PEAK, mebibytes),
-            ];
-            cells.map(Option::unwrap_or_default).into()
-        }));
+    for &(label, figure, show, wanted) in PLAIN {
+        let medians = |row: &Row| line(label, &row.title(), "", |e| row.get(e, figure).map(show));
+        rows.extend(results.rows.iter().filter(|row| wanted(row)).map(medians));
     }
-    let header = ["reference", "time", "over numaheap's", "faults", "peak MiB"];
-    Table { title: "References".into(), header: header.map(String::from).into(), rows }.pruned(1)
+    let mut header = line("figure", "workload", "best peer", |name| Some(name.into()));
+    *header.last_mut()? = "references".into();
+    Table { title: "Figures".into(), header, rows }.pruned(2)
 }
 
-fn memory(results: &Results) -> Option<Table> {
-    let medians = |workload, what, figure, show: fn(f64) -> String| {
-        let cell = |name: &str| results.row(workload, None)?.get(name, figure).map(show);
-        line(&[&format!("{workload}: {what}")], cell)
+/// A line of the table: its labels, a cell for each allocator, and one for all the references.
+fn line(label: &str, work: &str, best: &str, cell: impl Fn(&str) -> Option<String>) -> Vec<String> {
+    let (references, allocators): (Vec<&Entrant>, Vec<_>) =
+        ENTRANTS.iter().partition(|entrant| matches!(entrant.role, Role::Reference { .. }));
+    let named = |e: &Entrant| Some(format!("{} {}", e.name, cell(e.name)?.trim_end()));
+    let references = Vec::from_iter(references.into_iter().filter_map(named)).join(", ");
+    let cells = allocators.iter().map(|entrant| cell(entrant.name).unwrap_or_default());
+    [label, work, best].map(String::from).into_iter().chain(cells).chain([references]).collect()
+}
+
+fn times(row: &Row) -> Vec<String> {
+    // Without numaheap, the peer that glibc finds hardest to beat is as good a yardstick.
+    let best = [OURS, "glibc"].into_iter().find_map(|entrant| row.best_peer(entrant, peers()));
+    let best = best.and_then(|peer| Some(format!("{peer}, {}", duration(row.get(peer, SECONDS)?))));
+    if peers().all(|peer| !row.has(peer)) {
+        return line("time", &row.title(), "", |entrant| time(row, entrant));
+    }
+    line("time / the best peer's", &row.title(), &best.unwrap_or_default(), |entrant| {
+        with_spread(&row.ratios(entrant, row.best_peer(entrant, peers())?, SECONDS)?, ratio)
+    })
+}
+
+fn means(results: &Results, setting: Setting) -> Vec<Vec<String>> {
+    let mean = |label, work, groups, figure: fn(&Row, &str) -> Option<f64>| {
+        let rows = results.rows(setting, groups);
+        let work = format!("{work} ({}), {setting}", rows.len());
+        line(label, &work, "", |name| geometric_mean(&rows, |row| figure(row, name)).map(ratio))
     };
-    let lines = vec![
-        medians("many-threads", "peak MiB", PEAK, mebibytes),
-        medians("small-program", "anonymous MiB", ANONYMOUS, mebibytes),
-        medians("small-program", "threads", THREADS, count),
-        medians("untouched", "peak MiB", PEAK, mebibytes),
-        medians("idle", "resident MiB (one run)", RESIDENT, mebibytes),
+    let groups: [(_, fn(Group) -> bool); 2] = [
+        ("small and medium", |group| matches!(group, Group::Small | Group::Medium)),
+        ("real crates", |group| group == Group::Real),
     ];
-    by_allocator("Memory alone".into(), &["workload"], lines)
+    let lines = groups.into_iter().flat_map(|(work, groups)| {
+        [
+            mean("mean time / the best peer's", work, groups, |r, e| r.to_best(e, peers())),
+            mean("mean time / mimalloc's", work, groups, |r, e| r.ratio(e, "mimalloc", SECONDS)),
+            mean("mean peak / mimalloc's", work, groups, |r, e| r.ratio(e, "mimalloc", PEAK)),
+        ]
+    });
+    lines.collect()
 }
 
-fn verdicts(results: &Results) -> Option<Table> {
+/// A line for each target at each setting where it was measured, the misses first.
+fn verdicts(results: &Results) -> String {
     let settings = Vec::from_iter(results.settings().into_iter().map(Some).chain([None]));
-    let verdicts = |target: &Target| {
-        let limit = target.limit.to_string();
-        let verdict = |&setting| {
-            let (value, blamed) = target.figure.at(results, setting)?;
-            let blamed = blamed.map(|name| format!(" ({name})")).unwrap_or_default();
-            let met = target.limit.allows(value);
-            let decimals = if value.fract() == 0.0 { 0 } else { 3 };
-            let word = if met { "met" } else { "MISSED" };
-            Some(format!("{value:.decimals$}{blamed} {word}"))
-        };
-        let cells = settings.iter().map(|s| verdict(s).unwrap_or_default());
-        Vec::from_iter([target.what.into(), limit].into_iter().chain(cells))
+    let verdict = |Target { what, limit, figure }: &Target, setting: Option<Setting>| {
+        let (value, blamed) = figure.at(results, setting)?;
+        let blamed = blamed.map(|name| format!(" on `{name}`")).unwrap_or_default();
+        let setting = setting.map(|setting| format!(" ({setting})")).unwrap_or_default();
+        let decimals = if value.fract() == 0.0 { 0 } else { 3 };
+        let line = format!("- {what}{setting}: {value:.decimals$}{blamed}, for {limit}\n");
+        Some((limit.allows(value), line))
     };
-    let name = |setting: &Option<Setting>| setting.map_or("memory alone".into(), |s| s.to_string());
-    let labels = ["target", "limit"].map(String::from).into_iter();
-    let mut table = Table {
-        title: String::new(),
-        header: labels.chain(settings.iter().map(name)).collect(),
-        rows: TARGETS.iter().map(verdicts).collect(),
-    }
-    .pruned(2)?;
-    let (measured, all) = (table.rows.len(), TARGETS.len());
-    table.title = format!("Targets: {measured} of {all} measured in this run");
-    Some(table)
+    let all = TARGETS.iter().flat_map(|t| settings.iter().filter_map(move |&s| verdict(t, s)));
+    let all = Vec::from_iter(all);
+    let list = |(title, met)| {
+        let lines: String = all.iter().filter(|v| v.0 == met).map(|v| v.1.as_str()).collect();
+        if lines.is_empty() { lines } else { format!("\n## {title}\n\n{lines}") }
+    };
+    [("Targets missed", false), ("Targets met", true)].map(list).concat()
 }
 
 pub fn time(row: &Row, entrant: &str) -> Option<String> {
@@ -189,4 +159,31 @@ pub fn duration(seconds: f64) -> String {
         _ => (1.0, "s"),
     };
     format!("{} {unit}", ratio(seconds * scale))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::results::tests::{results, row};
+
+    #[test]
+    fn a_report_has_one_table_and_sorts_its_verdicts() {
+        let times = [(OURS, 1.0), ("released", 0.5), ("glibc", 8.0), ("mimalloc", 2.0)];
+        let report =
+            markdown(&results(vec![row("chunks", &[&times[..], &[("floor", 0.25)]].concat())]));
+        let cells = |line: &str| Vec::from_iter(line.split('|').map(str::trim)).join("|");
+        let table = Vec::from_iter(report.lines().filter(|line| line.starts_with('|')).map(cells));
+        assert_eq!(table.len(), 3, "{report}");
+        assert_eq!(
+            table[0],
+            "|figure|workload|best peer|numaheap|released|glibc|mimalloc|references|"
+        );
+        assert_eq!(
+            table[2],
+            "|time / the best peer's|chunks, 2 threads|mimalloc, 2.00 s|0.50|0.25|4.00|1.00|floor 0.12|"
+        );
+        let (missed, met) = report.split_once("## Targets met").unwrap();
+        assert!(missed.contains("- chunks: time / the last release's (2 threads): 2, for ≤ 1.1"));
+        assert!(met.contains("- chunks: speed-up over glibc (2 threads): 8, for ≥ 5"));
+    }
 }

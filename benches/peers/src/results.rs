@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::{ENTRANTS, Entrant, Group, WORKLOADS, Workload};
+use crate::catalog::{Group, WORKLOADS, Workload};
 use crate::programs::Lto;
 
 // The figures that entrants report.
@@ -18,6 +18,7 @@ pub const PEAK: &str = "peak_bytes";
 pub const RESIDENT: &str = "resident_bytes";
 pub const ANONYMOUS: &str = "anonymous_bytes";
 pub const THREADS: &str = "threads";
+pub const HUGE_SHARE: &str = "huge_share";
 
 pub const MIB: f64 = (1 << 20) as f64;
 
@@ -26,6 +27,8 @@ pub struct Results {
     pub machine: String,
     pub cores: usize,
     pub runs: usize,
+    /// The seconds after which an entrant started no further round of a contest.
+    pub budget: Option<f64>,
     pub rows: Vec<Row>,
 }
 
@@ -39,7 +42,8 @@ pub struct Setting {
 impl fmt::Display for Setting {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let plural = if self.threads == 1 { "" } else { "s" };
-        write!(f, "{} thread{plural}, {}", self.threads, self.lto.label())
+        let lto = if self.lto == Lto::Fat { ", LTO" } else { "" };
+        write!(f, "{} thread{plural}{lto}", self.threads)
     }
 }
 
@@ -82,6 +86,15 @@ impl Row {
         }
     }
 
+    pub fn title(&self) -> String {
+        title(&self.workload, self.setting)
+    }
+
+    /// Whether the workload's group is wanted.
+    pub fn is_in(&self, wanted: fn(Group) -> bool) -> bool {
+        WORKLOADS.iter().any(|workload| workload.name == self.workload && wanted(workload.group))
+    }
+
     pub fn has(&self, entrant: &str) -> bool {
         self.samples.contains_key(entrant)
     }
@@ -95,24 +108,16 @@ impl Row {
         quantile(self.samples(entrant, figure)?, 0.5)
     }
 
-    /// The medians of the entrants that are wanted and took part.
-    pub fn among(&self, wanted: fn(&Entrant) -> bool, figure: &str) -> Vec<(&'static str, f64)> {
-        let median = |entrant: &Entrant| Some((entrant.name, self.get(entrant.name, figure)?));
-        let entrants = ENTRANTS.iter().filter(|entrant| wanted(entrant));
-        entrants.filter_map(median).collect()
+    /// An entrant's figure set against another's, in each round that both ran. The two ran within
+    /// seconds of each other, so a slow spell of the machine mostly cancels out.
+    fn paired(&self, names: [&str; 2], figure: &str, set: fn(f64, f64) -> f64) -> Option<Vec<f64>> {
+        let rounds = self.samples(names[0], figure)?.iter().zip(self.samples(names[1], figure)?);
+        Some(rounds.map(|(&ours, &theirs)| set(ours, theirs)).collect())
     }
 
-    /// The entrant with the lowest median of those wanted, and that median.
-    pub fn best(&self, wanted: fn(&Entrant) -> bool, figure: &str) -> Option<(&'static str, f64)> {
-        let medians = self.among(wanted, figure).into_iter();
-        medians.min_by(|a, b| a.1.total_cmp(&b.1))
-    }
-
-    /// An entrant's figure over another's, in each round. The two ran within seconds of each other,
-    /// so a slow spell of the machine mostly cancels out.
-    fn ratios(&self, entrant: &str, other: &str, figure: &str) -> Option<Vec<f64>> {
-        let rounds = self.samples(entrant, figure)?.iter().zip(self.samples(other, figure)?);
-        Some(rounds.map(|(ours, theirs)| ours / theirs).collect())
+    /// An entrant's figure over another's, in each round.
+    pub fn ratios(&self, entrant: &str, other: &str, figure: &str) -> Option<Vec<f64>> {
+        self.paired([entrant, other], figure, |ours, theirs| ours / theirs)
     }
 
     /// The median of those.
@@ -120,17 +125,30 @@ impl Row {
         quantile(&self.ratios(entrant, other, figure)?, 0.5)
     }
 
-    /// Those against the peer, tuned or not, beside which the entrant does worst.
-    pub fn ratios_to_best(&self, entrant: &str, figure: &str) -> Option<Vec<f64>> {
-        let peers = ENTRANTS.iter().filter(|peer| peer.is_peer());
-        let ratios = peers.filter_map(|p| Some((p.name, self.ratio(entrant, p.name, figure)?)));
-        self.ratios(entrant, ratios.max_by(|a, b| a.1.total_cmp(&b.1))?.0, figure)
+    /// The median over the rounds of an entrant's figure less another's.
+    pub fn excess(&self, entrant: &str, other: &str, figure: &str) -> Option<f64> {
+        quantile(&self.paired([entrant, other], figure, |ours, theirs| ours - theirs)?, 0.5)
     }
 
-    /// The median of those.
-    pub fn to_best(&self, entrant: &str, figure: &str) -> Option<f64> {
-        quantile(&self.ratios_to_best(entrant, figure)?, 0.5)
+    /// An entrant's best peer: the one beside which its time is worst, round by round.
+    pub fn best_peer<'a>(
+        &self,
+        entrant: &str,
+        peers: impl Iterator<Item = &'a str>,
+    ) -> Option<&'a str> {
+        let ratios = peers.filter_map(|peer| Some((peer, self.ratio(entrant, peer, SECONDS)?)));
+        Some(ratios.max_by(|a, b| a.1.total_cmp(&b.1))?.0)
     }
+
+    /// An entrant's time over that peer's.
+    pub fn to_best<'a>(&self, entrant: &str, peers: impl Iterator<Item = &'a str>) -> Option<f64> {
+        self.ratio(entrant, self.best_peer(entrant, peers)?, SECONDS)
+    }
+}
+
+/// A workload's name with its setting.
+pub fn title(workload: &str, setting: Option<Setting>) -> String {
+    setting.map_or(workload.into(), |setting| format!("{workload}, {setting}"))
 }
 
 /// The value a fraction `q` of the way through `values` in order, interpolating between two.
@@ -152,6 +170,7 @@ pub fn geometric_mean(rows: &[&Row], ratio: impl Fn(&Row) -> Option<f64>) -> Opt
 #[cfg(test)]
 pub mod tests {
     use super::*;
+    use crate::catalog::peers;
 
     pub const SETTING: Setting = Setting { lto: Lto::Off, threads: 2 };
 
@@ -163,6 +182,10 @@ pub mod tests {
         row
     }
 
+    pub fn results(rows: Vec<Row>) -> Results {
+        Results { machine: String::new(), cores: 2, runs: 1, budget: None, rows }
+    }
+
     #[test]
     fn quantiles_interpolate() {
         assert_eq!(quantile(&[9.0, 1.0, 2.0], 0.5), Some(2.0));
@@ -172,17 +195,26 @@ pub mod tests {
 
     #[test]
     fn the_best_peer_may_be_tuned_but_is_neither_numaheap_nor_a_reference() {
-        let peers = [("glibc", 8.0), ("jemalloc-tuned", 4.0)];
-        let others = [("numaheap", 2.0), ("floor", 1.0)];
-        let row = row("chunks", &[peers, others].concat());
-        assert_eq!(row.to_best("numaheap", SECONDS), Some(0.5));
+        let rivals = [("glibc", 8.0), ("jemalloc-tuned", 4.0)];
+        let others = [("numaheap", 2.0), ("floor", 1.0), ("released", 1.0)];
+        let row = row("chunks", &[&rivals[..], &others].concat());
+        assert_eq!(row.to_best("numaheap", peers()), Some(0.5));
     }
 
     #[test]
     fn a_slow_spell_that_starts_within_a_round_does_not_sway_a_ratio() {
         let rounds = [(1.0, 2.0), (3.0, 2.0), (3.0, 6.0)];
         let times = rounds.map(|(ours, theirs)| [("numaheap", ours), ("glibc", theirs)]);
-        assert_eq!(row("json", &times.concat()).to_best("numaheap", SECONDS), Some(0.5));
+        assert_eq!(row("json", &times.concat()).to_best("numaheap", peers()), Some(0.5));
+    }
+
+    #[test]
+    fn the_best_peer_is_not_the_one_with_the_lowest_median() {
+        let rounds = [(1.0, 0.5, 2.0), (2.0, 3.0, 2.5), (6.0, 3.0, 7.0)];
+        let times = rounds.map(|(a, b, c)| [("numaheap", a), ("glibc", b), ("mimalloc", c)]);
+        let row = row("json", &times.concat());
+        assert!(row.get("mimalloc", SECONDS) < row.get("glibc", SECONDS));
+        assert_eq!(row.best_peer("numaheap", peers()), Some("glibc"));
     }
 
     #[test]

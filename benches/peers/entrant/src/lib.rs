@@ -12,6 +12,17 @@ const RESERVE: Option<fn(usize)> = Some(|bytes| numaheap::reserve(bytes).expect(
 #[cfg(not(feature = "numaheap"))]
 const RESERVE: Option<fn(usize)> = None;
 
+/// The peers' Rust wrappers have no such call.
+fn trim() {
+    #[cfg(feature = "numaheap")]
+    numaheap::trim();
+    #[cfg(feature = "glibc")]
+    // SAFETY: the call has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Runs the workload that the command line names: `WORKLOAD [THREADS]`.
 pub fn main(workloads: &[Workload]) {
     // Its manual begins every program so.
@@ -24,7 +35,7 @@ pub fn main(workloads: &[Workload]) {
         eprintln!("workloads: {}", names.join(", "));
         process::exit(2);
     };
-    let mut run = Run::new(threads.map(usize::from), RESERVE);
+    let mut run = Run::new(threads.map(usize::from), RESERVE, trim);
     let checksum = work(&mut run);
     println!("{}", run.report(checksum));
 }

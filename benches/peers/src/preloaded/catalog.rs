@@ -41,13 +41,16 @@ pub struct Target {
     pub figure: fn(&Row) -> Option<f64>,
 }
 
-const FASTEST: Target =
-    Target { what: "time / the best peer's", limit: Limit::Under(1.0), figure: to_best };
+const FASTEST: Target = Target {
+    what: "time / the best peer's",
+    limit: Limit::Under(1.0),
+    figure: |row| row.to_best(OURS, peers()),
+};
 const LEVEL: Target = Target { limit: Limit::AtMost(1.03), ..FASTEST };
 const QUICK_START: Target = Target {
     what: "ms more than on glibc",
     limit: Limit::Under(0.3),
-    figure: |row| Some(1e3 * (row.get(OURS, SECONDS)? - row.get(GLIBC, SECONDS)?)),
+    figure: |row| Some(1e3 * row.excess(OURS, GLIBC, SECONDS)?),
 };
 
 pub const WORKLOADS: &[Workload] = &[
@@ -81,14 +84,9 @@ const fn workload(
     Workload { name, command, env: &[], mebibytes, repeats: 1, target }
 }
 
-/// The median time of the fastest allocator other than ours.
-pub fn best_peer(row: &Row) -> Option<f64> {
-    let peers = LIBRARIES.iter().filter(|(name, _)| *name != OURS);
-    peers.filter_map(|(name, _)| row.get(name, SECONDS)).min_by(f64::total_cmp)
-}
-
-fn to_best(row: &Row) -> Option<f64> {
-    Some(row.get(OURS, SECONDS)? / best_peer(row)?)
+/// The names of the allocators other than ours.
+pub fn peers() -> impl Iterator<Item = &'static str> {
+    LIBRARIES.iter().map(|&(name, _)| name).filter(|&name| name != OURS)
 }
 
 #[cfg(test)]

@@ -14,9 +14,9 @@ use clap::builder::PossibleValuesParser;
 
 use crate::machine;
 use crate::report::{count, mebibytes, ratio, time};
-use crate::results::{FAULTS, PEAK, Row, SECONDS};
+use crate::results::{FAULTS, PEAK, Row};
 use crate::table::Table;
-use catalog::{LIBRARIES, PIPELINE, PIPELINE_SOURCE, WORKLOADS, Workload, best_peer};
+use catalog::{LIBRARIES, PIPELINE, PIPELINE_SOURCE, WORKLOADS, Workload, peers};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -101,7 +101,7 @@ fn tables(rows: &[(&Workload, Row)]) -> [Table; 5] {
     [
         by_allocator("Time", &time),
         by_allocator("Time over the best peer's", &|row, name| {
-            Some(ratio(row.get(name, SECONDS)? / best_peer(row)?))
+            row.to_best(name, peers()).map(ratio)
         }),
         by_allocator("Peak memory in MiB", &|row, name| row.get(name, PEAK).map(mebibytes)),
         by_allocator("Page faults", &|row, name| row.get(name, FAULTS).map(count)),

@@ -1,6 +1,5 @@
 //! Workloads that measure memory alone. Each fixes its own number of threads.
 
-use std::hint::black_box;
 use std::sync::Barrier;
 use std::time::Duration;
 use std::{iter, thread};
@@ -31,15 +30,20 @@ pub fn small_program(run: &mut Run) -> Checksum {
     blocks.iter().map(Block::read).collect()
 }
 
-/// A thousand buffers of 8 MiB hold a few bytes each: the worst case for prefaulting.
-pub fn untouched(_: &mut Run) -> Checksum {
-    let buffer = |index: usize| {
-        let mut buffer = Vec::with_capacity(8 * MIB);
-        buffer.extend(index.to_le_bytes());
-        buffer
-    };
-    let buffers = black_box(Vec::from_iter((0..1000).map(buffer)));
-    buffers.iter().map(|buffer| usize::from(buffer[0])).collect()
+/// The program fills 1 GiB with blocks of 4 KiB, frees all but one in 33, trims if its allocator
+/// can, and does next to nothing for 12 s.
+pub fn survivors(run: &mut Run) -> Checksum {
+    let mut blocks = hold(1024 * MIB, || Block::new(4 * KIB, 1));
+    let mut indices = 0_usize..;
+    blocks.retain(|_| indices.next().is_some_and(|index| index.is_multiple_of(33)));
+    blocks.shrink_to_fit();
+    (run.trim)();
+    for _ in 0..1200 {
+        drop(Block::new(4 * KIB, 1));
+        thread::sleep(Duration::from_millis(10));
+    }
+    run.note_footprint();
+    blocks.iter().map(Block::read).collect()
 }
 
 /// The program frees 2 GiB, half in 8 MiB chunks and half in blocks of up to 64 KiB, and sleeps

@@ -11,7 +11,7 @@ use fastrand::Rng;
 use crate::block::{Block, PAGE, churn, table};
 use crate::run::{faults, in_parallel};
 use crate::sharing::pipelines;
-use crate::{Checksum, MIB, Run};
+use crate::{Checksum, KIB, MIB, Run};
 
 const CHUNK: usize = 8 * MIB;
 const CHUNKS: usize = 128;
@@ -49,6 +49,19 @@ pub fn paced(run: &mut Run) -> Checksum {
 pub fn paced_floor(run: &mut Run) -> Checksum {
     let chunk = resident_chunks(run);
     fill_paced(run, chunk)
+}
+
+/// The main thread takes all 128 chunks first, and then the threads fill them.
+pub fn taken_first(run: &mut Run) -> Checksum {
+    let threads = run.threads;
+    let chunks = run.timed(|| {
+        let mut chunks = black_box(Vec::from_iter((0..CHUNKS).map(fresh_chunk)));
+        let fill = |share: &mut [Chunk]| share.iter_mut().for_each(|c| c.fill(MaybeUninit::new(1)));
+        in_parallel::<_, _, ()>(chunks.chunks_mut(CHUNKS.div_ceil(threads)), fill);
+        chunks
+    });
+    run.note_huge_share();
+    read_back(chunks.iter())
 }
 
 /// Gives out each chunk of a gigabyte of resident huge pages, once.
@@ -109,7 +122,7 @@ fn fill_chunks(run: &mut Run, get: impl Fn(usize) -> Chunk<'static> + Sync) -> C
 }
 
 /// Times `work` on every chunk's index, shared out among the threads.
-fn on_each_chunk<T: Send>(run: &mut Run, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+pub fn on_each_chunk<T: Send>(run: &mut Run, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     let threads = run.threads;
     let share = |first: usize| Vec::from_iter((first..CHUNKS).step_by(threads).map(&work));
     let shares: Vec<Vec<T>> = run.timed(|| in_parallel(0..threads, share));
@@ -146,6 +159,26 @@ pub fn growing(run: &mut Run) -> Checksum {
     };
     let consume = |vector: Vec<u8>| vector.iter().step_by(PAGE).map(|&b| usize::from(b)).sum();
     pipelines(run, 500, 4, produce, consume)
+}
+
+/// The threads share 64 buffers, and grow theirs in turn to 8 MiB, by exactly 64 KiB at a time.
+pub fn regrow(run: &mut Run) -> Checksum {
+    const STEP: usize = 64 * KIB;
+    let count = 64_usize.div_ceil(run.threads);
+    run.on_each_thread(|rng| {
+        let mut buffers = vec![Vec::new(); count];
+        for size in (STEP..=CHUNK).step_by(STEP) {
+            for buffer in &mut buffers {
+                buffer.reserve_exact(STEP);
+                buffer.resize(size, rng.u8(..));
+            }
+        }
+        buffers
+            .iter()
+            .flat_map(|buffer| buffer.iter().step_by(STEP))
+            .map(|&b| usize::from(b))
+            .collect()
+    })
 }
 
 /// Buffers of 1-48 MiB are replaced at random, and each page of each is written.

@@ -11,6 +11,7 @@ pub mod latency;
 mod run;
 mod sharing;
 mod small;
+mod sparse;
 
 pub use run::{Checksum, Run};
 
@@ -24,6 +25,8 @@ pub const WORKLOADS: &[Workload] = &[
     ("chunks-floor", large::chunks_floor),
     ("paced", large::paced),
     ("paced-floor", large::paced_floor),
+    ("taken-first", large::taken_first),
+    ("regrow", large::regrow),
     ("chunk-reuse", large::chunk_reuse),
     ("growing", large::growing),
     ("buffers", large::buffers),
@@ -40,8 +43,17 @@ pub const WORKLOADS: &[Workload] = &[
     ("false-passive", sharing::false_passive),
     ("many-threads", footprint::many_threads),
     ("small-program", footprint::small_program),
-    ("untouched", footprint::untouched),
+    ("survivors", footprint::survivors),
     ("idle", footprint::idle),
+    ("untouched", sparse::untouched),
+    ("untouched-later", sparse::untouched_later),
+    ("zeroed-arrays", sparse::zeroed_arrays),
+    ("sparse-table", sparse::sparse_table),
+    ("fiber-stacks", sparse::fiber_stacks),
+    ("aligned-gaps", sparse::aligned_gaps),
+    ("calloc-loop", sparse::calloc_loop),
+    ("dense-then-thin", sparse::dense_then_thin),
+    ("thin-then-dense", sparse::thin_then_dense),
 ];
 
 const KIB: usize = 1 << 10;

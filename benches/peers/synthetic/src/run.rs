@@ -17,6 +17,8 @@ const BATCH: usize = 64;
 /// The clock is read after ever more batches, up to this many, so that reading it costs nothing.
 const MAX_BATCHES: usize = 256;
 
+const STATUS: &str = "/proc/self/status";
+
 /// A digest of a sequence of numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Checksum(u64);
@@ -49,6 +51,8 @@ pub struct Run {
     pub threads: usize,
     /// Prefaults this many bytes, under an allocator that can.
     pub reserve: Option<fn(usize)>,
+    /// Gives free memory back to the kernel, under an allocator that can.
+    pub trim: fn(),
     /// How many of the threads can run at once.
     running: usize,
     figures: Vec<(&'static str, f64)>,
@@ -56,10 +60,10 @@ pub struct Run {
 
 impl Run {
     /// Prepares a run on `threads` threads, or on one for each core.
-    pub fn new(threads: Option<usize>, reserve: Option<fn(usize)>) -> Self {
+    pub fn new(threads: Option<usize>, reserve: Option<fn(usize)>, trim: fn()) -> Self {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let threads = threads.unwrap_or(cores);
-        Self { threads, reserve, running: threads.min(cores), figures: Vec::new() }
+        Self { threads, reserve, trim, running: threads.min(cores), figures: Vec::new() }
     }
 
     /// The whole of a job that gives each busy core `per_core`. With work measured out so, perfect
@@ -122,15 +126,21 @@ impl Run {
 
     /// Records the kernel's account of the process at this moment.
     pub(crate) fn note_footprint(&mut self) {
-        let [resident, anonymous, threads] = status(["VmRSS:", "RssAnon:", "Threads:"]);
+        let [resident, anonymous, threads] = numbers(STATUS, ["VmRSS:", "RssAnon:", "Threads:"]);
         self.note("resident_bytes", (resident * KIB) as f64);
         self.note("anonymous_bytes", (anonymous * KIB) as f64);
         self.note("threads", threads as f64);
     }
 
+    /// Records how much of the process's anonymous memory is in huge pages at this moment.
+    pub(crate) fn note_huge_share(&mut self) {
+        let [all, huge] = numbers("/proc/self/smaps_rollup", ["Anonymous:", "AnonHugePages:"]);
+        self.note("huge_share", huge as f64 / all as f64);
+    }
+
     /// Ends the run, and returns its checksum and figures as one line of JSON.
     pub fn report(mut self, checksum: Checksum) -> String {
-        let [peak] = status(["VmHWM:"]);
+        let [peak] = numbers(STATUS, ["VmHWM:"]);
         self.note("peak_bytes", (peak * KIB) as f64);
         if let Some(latency) = latency::p999() {
             self.note("p999_seconds", latency.as_secs_f64());
@@ -165,9 +175,9 @@ pub(crate) fn faults(who: libc::c_int) -> usize {
     (usage.ru_minflt + usage.ru_majflt) as usize
 }
 
-/// The numbers that follow these labels in `/proc/self/status`.
-fn status<const N: usize>(labels: [&str; N]) -> [usize; N] {
-    let text = fs::read_to_string("/proc/self/status").expect("/proc is mounted");
+/// The numbers that follow these labels in a file.
+fn numbers<const N: usize>(path: &str, labels: [&str; N]) -> [usize; N] {
+    let text = fs::read_to_string(path).expect("/proc is mounted");
     labels.map(|label| {
         let mut words = text.split_whitespace().skip_while(|word| *word != label);
         words.nth(1).and_then(|n| n.parse().ok()).expect(label)
