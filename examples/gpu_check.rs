@@ -7,8 +7,9 @@
 //! fails if data is wrong. A missed target is printed, and is no failure.
 
 use numaheap::pinned::cudarc::driver::{CudaContext, CudaStream, DevicePtr, result, sys};
-use numaheap::pinned::{Cuda, DeviceRange, ErrorKind, PinnedPool, PinnedStream};
+use numaheap::pinned::{Cuda, DeviceRange, ErrorKind, ForeignStreams, PinnedPool, PinnedStream};
 use std::collections::VecDeque;
+use std::ffi::c_void;
 use std::hint::black_box;
 use std::process::ExitCode;
 use std::sync::{Arc, Barrier, Mutex};
@@ -78,7 +79,10 @@ pub fn verify(gpu: &Cuda) -> Result {
         verify_copies(&pool, &copies, &stream, &[1, 255, 64 * KIB, MIB + 1, 45 * MIB + 3])?;
         verify_values(&pool, &copies, &stream)?;
         verify_capture(&pool, &context)?;
-        println!("GPU {device}: copies, values, raw and default streams, and capture are right");
+        verify_stalls(gpu, &context)?;
+        println!(
+            "GPU {device}: copies, values, every kind of stream, capture and stalls are right"
+        );
     }
     verify_releases(gpu)?;
     println!("buffers released behind {THREADS} streams arrived whole");
@@ -140,7 +144,7 @@ fn verify_values(pool: &PinnedPool, copies: &PinnedStream, stream: &Arc<CudaStre
     ensure(copies.read(&range)? == [0, 200], "a value at a raw address")
 }
 
-/// A captured stream is refused, and polling, pinning and unpinning leave the capture intact.
+/// A captured stream is refused, and polling, pinning, fences and unpinning leave the capture intact.
 fn verify_capture(pool: &PinnedPool, context: &Arc<CudaContext>) -> Result {
     let (captured, other) = (context.new_stream()?, context.new_stream()?);
     let (refused, working) = (pool.cuda_stream(&captured)?, pool.cuda_stream(&other)?);
@@ -151,11 +155,74 @@ fn verify_capture(pool: &PinnedPool, context: &Arc<CudaContext>) -> Result {
     let errors = [refused.write(2, &mut first), refused.release(pool.alloc(KIB)?)];
     working.write(3, &mut second)?;
     let value = working.read(&second)?;
+    drop(pool.alloc(8 * MIB)?);
+    pool.trim();
     // SAFETY: the stream is capturing, and the graph is not used after it has been destroyed.
     unsafe { result::graph::destroy(result::stream::end_capture(captured.cu_stream())?) }?;
     let kinds = errors.map(|result| result.err().map(|error| error.kind()));
     ensure(kinds == [Some(ErrorKind::Capturing); 2], "work on a captured stream")?;
     ensure((refused.read(&first)?, value) == (1, 3), "work beside a capture")
+}
+
+/// Holds up later work on `stream` for a tenth of a second, as a long kernel would.
+fn stall(stream: &CudaStream) -> Result {
+    extern "C" fn sleep(_: *mut c_void) {
+        thread::sleep(Duration::from_millis(100));
+    }
+    stream.context().bind_to_thread()?;
+    // SAFETY: the function ignores its argument, and does not call the driver.
+    Ok(unsafe { result::stream::launch_host_function(stream.cu_stream(), sleep, ptr::null_mut()) }?)
+}
+
+/// A buffer is given up in each way while its upload waits behind a stall. The pool has room for no
+/// other, so if it came back too early, the next user would overwrite what is being uploaded.
+fn verify_stalls(gpu: &Cuda, context: &Arc<CudaContext>) -> Result {
+    const LEN: usize = 64 * KIB;
+    let (pool, own) = (pool_for(gpu, LEN)?, context.new_stream()?);
+    let foreign = ForeignStreams::new(&pool, gpu)?;
+    for (stream, way) in [
+        (&own, "dropped"),
+        (&own, "released"),
+        (&context.per_thread_stream(), "released"),
+        (&own, "released by handle"),
+        (&own, "left to a transfer"),
+        (&own, "staged"),
+        (&own, "kept and rewritten"),
+    ] {
+        let (copies, mut device) = (pool.cuda_stream(stream)?, stream.alloc_zeros::<u8>(LEN)?);
+        let take = || pool.alloc_timeout(LEN, Duration::from_secs(60));
+        let mut buffer = take()?;
+        buffer.fill(1);
+        if way == "staged" {
+            // SAFETY: no copy has had the buffer.
+            unsafe { buffer.free_now() };
+            stall(stream)?;
+            copies.upload(&vec![1; LEN], &mut device)?;
+        } else if way == "kept and rewritten" {
+            stall(stream)?;
+            stream.memcpy_htod(&buffer, &mut device)?;
+            buffer.fill(2);
+            drop(buffer);
+        } else if way == "left to a transfer" {
+            stall(stream)?;
+            drop(copies.upload_pinned(buffer, &mut device)?);
+        } else {
+            stall(stream)?;
+            // A plain slice, so that the buffer learns nothing of the copy.
+            stream.memcpy_htod(&buffer[..], &mut device)?;
+            match way {
+                "dropped" => drop(buffer),
+                "released" => copies.release(buffer)?,
+                // SAFETY: the stream is alive.
+                _ => unsafe { foreign.release(buffer, stream.cu_stream()) }?,
+            }
+        }
+        on_threads(1, |_| Ok(take().map(|mut next| next.fill(2))?))?;
+        let arrived = stream.clone_dtoh(&device)?;
+        stream.synchronize()?;
+        ensure(arrived == [1; LEN], &format!("a buffer that was {way} behind a stalled stream"))?;
+    }
+    Ok(())
 }
 
 /// The pool is so small that every buffer is reused many times.
@@ -276,7 +343,8 @@ fn measure_small(pool: &PinnedPool) -> Result {
     const COUNT: usize = 2_000_000;
     let pooled = |threads| {
         per_operation(threads, COUNT, |_| {
-            black_box(pool.alloc(black_box(KIB))?.as_ptr());
+            // SAFETY: no copy has had the buffer.
+            unsafe { black_box(pool.alloc(black_box(KIB))?).free_now() };
             Ok(())
         })
     };
@@ -288,7 +356,7 @@ fn measure_small(pool: &PinnedPool) -> Result {
         })
     };
     let alone = compare(|ours| if ours { pooled(1) } else { malloc() })?;
-    row("1 KiB allocate and drop", "malloc and free", alone, 0.5);
+    row("1 KiB allocate and `free_now`", "malloc and free", alone, 0.5);
     let crowded = compare(|ours| pooled(if ours { THREADS } else { 1 }))?;
     row("the same on 32 threads", "the pool on one", crowded, 1.0);
     Ok(())

@@ -9,10 +9,14 @@ mod pinned {
         mod traits;
         pub use traits::*;
     }
+    pub mod cuda {
+        pub mod gate;
+    }
     pub mod error;
     pub mod lanes {
         pub mod inbox;
         pub mod lane;
+        pub mod quarantine;
         pub mod routes;
         pub mod table;
     }
@@ -134,9 +138,11 @@ mod sync {
 use loom::cell::UnsafeCell;
 use loom::thread;
 use pinned::backend::{Event, Stream, StreamId};
+use pinned::cuda::gate::Gate;
 use pinned::error::{Error, ErrorKind};
 use pinned::lanes::lane::{Item, Lane};
-use pinned::lanes::routes::Routes;
+use pinned::lanes::quarantine::Quarantine;
+use pinned::lanes::routes::{Reach, Routes};
 use pinned::lanes::{inbox, table};
 use pinned::pool::shelf::{Pushed, Shelf};
 use std::ptr::NonNull;
@@ -348,7 +354,9 @@ fn a_route_leaves_the_table_only_without_a_user_or_a_block() {
         // The route is about to be swept when its stream is joined again.
         routes.join(&stream).leave();
         let shared = routes.clone();
-        let sweeper = thread::spawn(move || shared.sweep(|blocks| assert!(blocks.is_empty())));
+        let sweeper = thread::spawn(move || {
+            shared.reclaim(Reach::Unused, None, |blocks| assert!(blocks.is_empty()))
+        });
         let route = routes.join(&stream);
         route.lane.push(device.queue_work());
         route.leave();
@@ -356,7 +364,7 @@ fn a_route_leaves_the_table_only_without_a_user_or_a_block() {
 
         device.finish(1);
         let mut reused = Vec::new();
-        routes.reclaim(|blocks| reused.extend(values(blocks)));
+        routes.reclaim(Reach::Sealable, None, |blocks| reused.extend(values(blocks)));
         assert_eq!((reused, routes.len()), (vec![1], 0));
         assert_eq!(Arc::strong_count(&stream), 1, "a route that has left keeps its stream");
     });
@@ -390,4 +398,59 @@ fn an_inbox_loses_nothing_between_two_writers_and_a_reader() {
         writers.into_iter().for_each(|writer| writer.join().unwrap());
         assert_eq!(sorted([early, values(inbox.take_all())]), [1, 2]);
     });
+}
+
+#[test]
+fn a_block_that_cannot_be_sealed_leaves_once_by_its_lane_or_by_the_quarantine() {
+    model(|| {
+        // The first record fails, whichever thread makes it.
+        let (routes, device) = (Arc::new(Routes::<Box<Block>>::new()), Device::new(0));
+        let quarantine = Arc::new(Quarantine::new());
+        let route = routes.join(&(Arc::new(device.clone()) as _));
+        route.lane.push(device.queue_work());
+        let shared = (routes.clone(), quarantine.clone());
+        let sweeper = thread::spawn(move || {
+            shared
+                .0
+                .reclaim(Reach::Everything, Some(&shared.1), |blocks| assert!(blocks.is_empty()))
+        });
+        route.lane.push(device.queue_work());
+        let _ = route.lane.seal(&device);
+        // An evicted block is counted in the quarantine before it is no longer counted here.
+        assert!(route.lane.pending() + quarantine.bytes() >= 2);
+        sweeper.join().unwrap();
+
+        device.finish(2);
+        let mut fenced = Vec::new();
+        quarantine.discharge(quarantine.take_all(), |blocks| fenced = values(blocks));
+        assert_eq!(sorted([device.reclaim(&route.lane), fenced]), [1, 2]);
+        assert_eq!(route.lane.pending() + quarantine.bytes(), 0);
+    });
+}
+
+#[test]
+fn no_call_overlaps_the_drivers_end() {
+    model(|| {
+        let shared = Arc::new((Gate(AtomicUsize::new(0)), Driver(Block::new(1))));
+        let callers = [shared.clone(), shared.clone()]
+            .map(|it| thread::spawn(move || it.0.enter().map(|_pass| it.1.call())));
+        shared.0.shut();
+        if shared.0.is_shut_and_empty() {
+            shared.1.0.value();
+        }
+        callers.into_iter().for_each(|caller| _ = caller.join().unwrap());
+        assert!(shared.0.is_shut_and_empty());
+    });
+}
+
+/// Calls only read it, and its end writes it.
+struct Driver(Box<Block>);
+
+// SAFETY: loom checks every access.
+unsafe impl Sync for Driver {}
+
+impl Driver {
+    fn call(&self) {
+        self.0.0.with(|_| ());
+    }
 }

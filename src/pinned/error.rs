@@ -1,6 +1,6 @@
 //! What can go wrong, in words that name the cause and the cure.
 
-use std::fmt;
+use std::{fmt, io};
 
 /// A failure of the pool, of a stream or of a copy. Its message gives the figures and the cure.
 #[derive(Clone)]
@@ -28,7 +28,7 @@ pub enum ErrorKind {
     Forked,
     /// The device or its driver refused a call.
     Device,
-    /// This operating system has no pinned pool.
+    /// This operating system has no pinned pool, or this GPU cannot register host memory.
     Unsupported,
 }
 
@@ -41,6 +41,11 @@ impl Error {
     /// The sort of failure.
     pub fn kind(&self) -> ErrorKind {
         self.0.0
+    }
+
+    /// Whether a smaller request, or a later one, might succeed.
+    pub(super) fn is_shortage(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Exhausted | ErrorKind::LockLimit | ErrorKind::OutOfMemory)
     }
 }
 
@@ -57,6 +62,21 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// The result wraps the error, whose message it has and which `downcast` gives back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            _ if error.is_shortage() => io::ErrorKind::OutOfMemory,
+            ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
+            ErrorKind::NoDriver | ErrorKind::NoDevice => io::ErrorKind::NotFound,
+            ErrorKind::Capturing => io::ErrorKind::ResourceBusy,
+            ErrorKind::Unsupported => io::ErrorKind::Unsupported,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
 
 /// Returns early with an [`Error`] of a kind and a formatted message.
 macro_rules! bail {

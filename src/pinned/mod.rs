@@ -33,9 +33,10 @@
 //! | a [`PinnedBuf`] | the program | that is dropped, released or copied |
 //! | a [`Transfer`] | the program and the device | that is awaited or dropped |
 //! | a stream's *lane* | the device | the event behind it has completed |
+//! | the *quarantine*, if it was dropped in a CUDA pool | the device | a *fence* has waited for all earlier work |
 //!
-//! An allocation tries the thread's cache, the free space, the lanes and the other caches, in that
-//! order. Only then does it pin, or at the maximum trade free regions for one that fits.
+//! An allocation tries the thread's cache, the free space, the lanes, the other caches and the
+//! quarantine, in that order. Only then does it pin, or at the maximum trade free regions for one that fits.
 
 #![allow(unsafe_code)]
 
@@ -59,9 +60,9 @@ mod cuda;
 
 pub use backend::{Backend, Event, Stream, StreamId};
 #[cfg(feature = "cuda")]
-pub use cuda::Cuda;
+pub use cuda::{Cuda, ForeignStreams};
 pub use error::{Error, ErrorKind};
-pub use pool::{PinnedBuf, PinnedPool, PoolBuilder, PoolStats, Traffic};
+pub use pool::{PinnedBuf, PinnedPool, PoolBuilder, PoolStats, Regions, Traffic};
 pub use staging::{DeviceRange, DeviceSource, DeviceTarget};
 pub use stream::{PinnedStream, Transfer};
 

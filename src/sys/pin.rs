@@ -1,8 +1,10 @@
-//! Locking memory into RAM, and keeping it out of forked children.
+//! What only the pinned pool asks for: locking memory, and carrying it across `fork` by hand.
 
 use super::call::{Errno, call};
 use super::file;
-use super::memory::Extent;
+use super::memory::{Extent, pointer};
+use core::mem::MaybeUninit;
+use core::ptr;
 
 /// Faults `extent` in and keeps it in RAM.
 pub fn lock(extent: Extent) -> Result<(), Errno> {
@@ -34,23 +36,67 @@ pub fn locked() -> Option<usize> {
 /// Leaves a hole at `extent` in every child, so that `fork` never shares or copies its pages.
 ///
 /// # Safety
-/// A child must not touch `extent` before it has called [`refill`].
+/// A child must not touch `extent` before it has mapped something there.
 pub unsafe fn hide_from_children(extent: Extent) -> Result<(), Errno> {
     let advice = libc::MADV_DONTFORK as usize;
     // SAFETY: the advice changes nothing in this process, and the caller answers for children.
     unsafe { call(libc::SYS_madvise, [extent.start, extent.len, advice]) }.map(drop)
 }
 
-/// Puts untouched zeroed memory at `extent`, whatever was there.
+/// Fills `to` from the address `from`, which a device or another thread may be writing. Like `fork`
+/// itself, it then gets any mixture of old and new bytes.
+///
+/// # Safety
+/// Both ranges are mapped, and `to` is the caller's alone.
+pub unsafe fn copy_from(from: usize, to: Extent) {
+    // SAFETY: as the caller promises. Nothing in this process looks at the result.
+    unsafe { libc::memcpy(pointer(to.start), pointer(from), to.len) };
+}
+
+/// Moves a mapping's pages to the address `to`, whatever was there.
+///
+/// # Safety
+/// Both ranges are the caller's, and nothing uses `from` again.
+pub unsafe fn move_mapping(from: Extent, to: usize) -> Result<(), Errno> {
+    let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as usize;
+    // SAFETY: as the caller promises.
+    unsafe { call(libc::SYS_mremap, [from.start, from.len, from.len, flags, to]) }.map(drop)
+}
+
+/// Puts a mapping at `extent` that faults when it is touched, whatever was there.
 ///
 /// # Safety
 /// `extent` is the caller's, and nothing needs its contents.
-pub unsafe fn refill(extent: Extent) -> Result<(), Errno> {
-    let access = (libc::PROT_READ | libc::PROT_WRITE) as usize;
+pub unsafe fn forbid(extent: Extent) -> Result<(), Errno> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
-    let arguments = [extent.start, extent.len, access, flags as usize, usize::MAX, 0];
+    let arguments =
+        [extent.start, extent.len, libc::PROT_NONE as usize, flags as usize, usize::MAX, 0];
     // SAFETY: as the caller promises.
     unsafe { call(libc::SYS_mmap, arguments) }.map(drop)
+}
+
+/// Runs `spawn` with every signal blocked, so that a thread which it starts takes none.
+pub fn without_signals<R>(spawn: impl FnOnce() -> R) -> R {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is initialised by the first call that gets it.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let result = spawn();
+    // SAFETY: as above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    result
+}
+
+/// Loads a shared library for good, and tells whether that worked.
+///
+/// # Safety
+/// The library's constructors are sound.
+#[cfg(feature = "cuda")]
+pub unsafe fn can_load(library: &core::ffi::CStr) -> bool {
+    // SAFETY: as the caller promises.
+    !unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY) }.is_null()
 }
 
 /// Has the C library call `handler` at exit, before those that were registered earlier.

@@ -2,7 +2,7 @@
 
 use crate::device::{Call, Driver};
 use crate::support::*;
-use numaheap::pinned::{Backend, Error, ErrorKind, PinnedPool};
+use numaheap::pinned::{Backend, Error, ErrorKind, PinnedPool, PoolBuilder};
 use std::ptr::NonNull;
 use std::thread;
 
@@ -126,4 +126,62 @@ fn dropping_a_buffer_never_calls_the_device_even_after_the_pool() {
     eventually(|| driver.pinned() == 0);
     assert_eq!(driver.calls_on_this_thread(), calls);
     driver.assert_sound();
+}
+
+#[test]
+fn a_failed_fence_frees_nothing_and_loses_nothing() {
+    let driver = Driver::with_fence();
+    let pool = driver.pool(MIB);
+    drop(pool.alloc(MIB));
+    driver.fail(|call| call == Call::Fence);
+    assert_fails(pool.alloc(MIB), ErrorKind::Exhausted, &["1048576 bytes (1.0 MiB) waiting"]);
+    driver.heal();
+    pool.alloc(MIB).unwrap();
+}
+
+#[test]
+fn one_fence_serves_many_dropped_buffers() {
+    let driver = Driver::with_fence();
+    let pool = driver.builder().build().unwrap();
+    (0..20 * KIB).for_each(|_| drop(pool.alloc(KIB).unwrap()));
+    assert!((1..=20).contains(&driver.count(Call::Fence)));
+}
+
+#[test]
+fn a_maximum_of_so_many_buffers_holds_that_many() {
+    for len in [9_633_792, 1_000_001, 3 * MIB + 1, 768, 12 * KIB] {
+        for count in [2, 3, if len < MIB / 2 { 5000 } else { 5 }] {
+            let builders: [fn(PoolBuilder, usize) -> PoolBuilder; 3] = [
+                |builder, _| builder,
+                |builder, len| builder.initial_size(len + len / 2),
+                |builder, len| builder.marks(len, len),
+            ];
+            for builder in builders {
+                let driver = Driver::new();
+                let pool = builder(driver.builder(), len).max_size(count * len).build().unwrap();
+                let held: Result<Vec<_>, _> = (0..count).map(|_| pool.alloc(len)).collect();
+                assert!(held.is_ok(), "{count} of {len}: {held:?}");
+                assert!(
+                    driver.most_pinned() <= count * len.next_multiple_of(256) + count * page_size()
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_figures_of_a_full_pool_add_up() {
+    let driver = Driver::new();
+    let (pool, control) = (driver.pool(16 * MIB), driver.stream(0));
+    let stream = control.join(&pool);
+    control.stall(true);
+    stream.upload(&vec![0_u8; MIB], &mut driver.memory(MIB).all()).unwrap();
+    let _held = pool.alloc(9_633_792).unwrap();
+    let message = pool.alloc(9_633_792).unwrap_err().to_string();
+    let words = Vec::from_iter(message.split(' '));
+    let figures = words.windows(2).filter(|it| it[1].starts_with("bytes"));
+    let figures = Vec::from_iter(figures.map(|it| it[0].parse::<usize>().unwrap()));
+    assert_eq!(figures[1], figures[2..].iter().sum(), "{message}");
+    assert!(figures.len() == 6 && !figures.contains(&0), "{message}");
+    control.stall(false);
 }

@@ -280,10 +280,13 @@ fn every_path(driver: &Driver, pool: &PinnedPool, is_owned: bool, heal: impl Fn(
 
 #[test]
 fn any_call_may_fail_once_or_for_a_while_and_nothing_is_lost() {
-    for (is_owned, duration) in [(true, 1), (false, 1), (true, 1000), (false, 1000)] {
+    let plain = [(true, 1), (false, 1), (true, 1000), (false, 1000)]
+        .map(|it| (Driver::new as fn() -> Driver, it));
+    let fenced = [(true, 1), (true, 1000)].map(|it| (Driver::with_fence as fn() -> Driver, it));
+    for (new_driver, (is_owned, duration)) in plain.into_iter().chain(fenced) {
         let mut failures = 0;
         for first in 0..90 {
-            let driver = Driver::new();
+            let driver = new_driver();
             let (pool, mut calls) = (driver.pool(8 * MIB), 0..);
             driver.fail(move |_| (first..first + duration).contains(&calls.next().unwrap()));
             failures += every_path(&driver, &pool, is_owned, || driver.heal());

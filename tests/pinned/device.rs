@@ -21,6 +21,7 @@ use std::time::Duration;
 pub enum Call {
     Pin,
     Unpin,
+    Fence,
     Check,
     Record,
     Upload,
@@ -39,6 +40,7 @@ struct Shared {
     changed: Condvar,
     /// Every call and every drop, readable without the lock.
     entries: AtomicUsize,
+    has_fence: AtomicBool,
 }
 
 type Fault = Box<dyn FnMut(Call) -> bool + Send>;
@@ -112,6 +114,13 @@ impl Driver {
             }
         });
         Self(shared)
+    }
+
+    /// One whose pools hold dropped buffers back, as CUDA's do.
+    pub fn with_fence() -> Self {
+        let driver = Self::new();
+        driver.0.has_fence.store(true, SeqCst);
+        driver
     }
 
     pub fn builder(&self) -> PoolBuilder {
@@ -248,6 +257,19 @@ unsafe impl Backend for Driver {
         drop(state);
         self.wait_until(|state| state.copies().next().is_none());
         self.state().regions.retain(|other| *other != region);
+        Ok(())
+    }
+
+    fn has_fence(&self) -> bool {
+        self.0.has_fence.load(SeqCst)
+    }
+
+    fn fence(&self) -> Result<(), Error> {
+        let state = self.call(Call::Fence)?;
+        let end = |(&id, queue): (&u64, &Queue)| (id, queue.done + queue.copies.len());
+        let ends = Vec::from_iter(state.queues.iter().map(end));
+        drop(state);
+        self.wait_until(|state| ends.iter().all(|(id, end)| state.queues[id].done >= *end));
         Ok(())
     }
 }

@@ -6,6 +6,7 @@ mod backend;
 mod copies;
 mod device;
 mod fork;
+mod idle;
 mod mlock;
 mod placement;
 mod streams;

@@ -3,12 +3,13 @@
 use crate::support::*;
 use numaheap::pinned::{Error, ErrorKind, PinnedBuf, PinnedPool, PinnedStream, Transfer};
 use std::cell::RefCell;
+use std::io::{self, Write};
 use std::sync::{Barrier, mpsc};
 use std::time::Duration;
 use std::{fs, thread};
 
 fn pool(max_size: usize) -> PinnedPool {
-    PinnedPool::builder().max_size(max_size).build().unwrap()
+    PinnedPool::builder().max_size(max_size).decay(Duration::MAX).build().unwrap()
 }
 
 fn fill(pool: &PinnedPool, len: usize) -> Vec<PinnedBuf> {
@@ -35,14 +36,13 @@ fn nothing_is_pinned_until_first_use() {
 }
 
 #[test]
-fn regions_are_resident_huge_pages_that_children_do_not_share() {
+fn regions_are_resident_huge_pages() {
     let Some(_turn) = may_lock(6 * MIB) else {
         return;
     };
     let buffer = pool(6 * MIB).alloc(6 * MIB).unwrap();
     let mapping = Smaps::at(buffer.as_ptr()).unwrap();
     assert_eq!(mapping.bytes("Locked:"), 6 * MIB);
-    assert!(mapping.has_flag("dc"));
     let setting = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
     if page_size() != 4096 || setting.map_or(true, |it| it.contains("[never]")) {
         return skipped("the rest needs transparent huge pages of 2 MiB");
@@ -315,7 +315,19 @@ fn a_low_limit_is_named_with_its_cure_and_used_to_the_full() {
         let words = ["RLIMIT_MEMLOCK", "1048576", "ulimit -l"];
         assert_fails(pool.alloc(2 * MIB), ErrorKind::LockLimit, &words);
         assert_eq!(fill(&pool, 64 * KIB).len(), 16);
-        assert_eq!(pool.alloc(MIB).unwrap().len(), locked());
+        let all = pool.alloc(MIB).unwrap();
+        assert_eq!(all.len(), locked());
+
+        // The limit is a maximum, at which a caller can wait.
+        assert_fails(pool.alloc_timeout(2 * MIB, Duration::MAX), ErrorKind::LockLimit, &words);
+        let brief = Duration::from_millis(5);
+        assert_fails(pool.alloc_timeout(MIB, brief), ErrorKind::LockLimit, &["timed out"]);
+        thread::scope(|scope| {
+            let waiter = scope.spawn(|| pool.alloc_timeout(MIB, FOREVER));
+            eventually(|| pool.stats().waits == 2);
+            drop(all);
+            waiter.join().unwrap().unwrap();
+        });
     });
 }
 
@@ -346,4 +358,55 @@ fn a_buffer_takes_new_contents_in_place() {
     assert!(buffer.is_empty());
     buffer.set_len(buffer.capacity()).unwrap();
     assert_eq!((buffer.as_ptr(), pool.stats()), (address, before));
+}
+
+#[test]
+fn a_buffer_is_written_like_a_vector_that_cannot_grow() {
+    let Some(_turn) = may_lock(MIB) else { return };
+    let mut buffer = pool(MIB).alloc(256).unwrap();
+    buffer.clear();
+    write!(buffer, "batch {}", 12).unwrap();
+    buffer.write_all(b"!").unwrap();
+    assert_eq!(*buffer, *b"batch 12!");
+    assert_eq!(buffer.write_all(&[0; 256]).unwrap_err().kind(), io::ErrorKind::WriteZero);
+    assert_eq!(buffer.len(), 256);
+}
+
+#[test]
+fn an_error_becomes_an_io_error_and_back() {
+    let error = io::Error::from(pool(MIB).alloc(2 * MIB).unwrap_err());
+    assert!(error.kind() == io::ErrorKind::OutOfMemory && error.to_string().contains("max_size"));
+    assert_eq!(error.downcast::<Error>().unwrap().kind(), ErrorKind::Exhausted);
+}
+
+#[test]
+fn a_reserve_serves_any_size_without_pinning() {
+    let Some(_turn) = may_lock(8 * MIB) else { return };
+    let pool = pool(64 * MIB);
+    pool.reserve(8 * MIB).unwrap();
+    pool.reserve(6 * MIB).unwrap();
+    let _held = [KIB, 5 * MIB, 2 * MIB].map(|len| pool.alloc(len).unwrap());
+    assert_eq!((locked(), pool.stats().misses), (8 * MIB, 0));
+    assert_fails(pool.reserve(65 * MIB), ErrorKind::Exhausted, &["max_size"]);
+}
+
+#[test]
+fn listed_regions_stay_pinned_until_the_list_is_dropped() {
+    let Some(_turn) = may_lock(8 * MIB) else { return };
+    let pool = pool(8 * MIB);
+    let early = [2 * MIB, 3 * MIB].map(|len| pool.alloc(len).unwrap());
+    let regions = pool.regions().unwrap();
+    for buffer in early {
+        let region = regions.iter().nth(regions.index_of(&buffer[1..]).unwrap()).unwrap();
+        assert_eq!((region.addr().get(), region.len()), (buffer.as_ptr().addr(), buffer.len()));
+    }
+    let held = [3 * MIB, 3 * MIB].map(|len| pool.alloc(len).unwrap());
+    assert_eq!(regions.index_of(&held[1]), None);
+    drop(held);
+    pool.trim();
+    assert_eq!(locked(), 5 * MIB);
+    drop(pool);
+    assert_eq!(locked(), 5 * MIB);
+    drop(regions);
+    assert_eq!(locked(), 0);
 }

@@ -65,7 +65,7 @@ fn one_event_covers_a_batch() {
     let driver = Driver::new();
     let pool = driver.pool(8 * MIB);
     let stream = driver.stream(0).join(&pool);
-    for _ in 0..6400 {
+    for _ in 0..25_600 {
         stream.release(pool.alloc(KIB).unwrap()).unwrap();
     }
     assert_eq!(driver.count(Call::Record), 100);

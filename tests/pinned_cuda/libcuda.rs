@@ -2,7 +2,8 @@
 //!
 //! `main.rs` builds it with `rustc` alone. It shows that our calls fit that description, and
 //! nothing about real hardware. Work is put off until somebody waits for it or it has aged, and
-//! stream handles are reused. Where the real driver would misbehave silently, this one aborts.
+//! stream handles are reused. A host function stalls its stream until it returns. Where the real
+//! driver would misbehave silently, this one aborts.
 
 #![allow(non_snake_case, unsafe_op_in_unsafe_fn)]
 
@@ -10,10 +11,10 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_char;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
-use std::{env, process, ptr};
+use std::{env, process, ptr, thread};
 
 type Status = Result<(), u32>;
 
@@ -25,9 +26,12 @@ const NOT_READY: u32 = 600;
 const NOT_REGISTERED: u32 = 713;
 const CAPTURE_UNSUPPORTED: u32 = 900;
 const CAPTURE_INVALIDATED: u32 = 901;
+const CAPTURE_UNJOINED: u32 = 904;
 const CAPTURE_IMPLICIT: u32 = 906;
 const RELAXED: u32 = 2;
 const PORTABLE: u32 = 1;
+const HOST_REGISTER_SUPPORTED: u32 = 99;
+const MADV_DONTFORK: i32 = 10;
 
 /// How long work stays undone if nobody waits for it.
 const LATENCY: Duration = Duration::from_micros(20);
@@ -37,6 +41,7 @@ enum Work {
     Fill { to: usize, value: u8, len: usize },
     Free(usize),
     Wait(Point),
+    Host(thread::JoinHandle<()>),
 }
 
 /// A stream's index, and an amount of its work.
@@ -50,16 +55,22 @@ struct Stream {
     is_blocking: bool,
     /// While it is captured, whether the capture is still intact.
     capture: Option<bool>,
+    /// The stream whose capture it was drawn into by an event.
+    origin: Option<usize>,
+    /// Whether that stream has yet to wait for it.
+    is_unjoined: bool,
 }
 
 struct Driver {
     /// By id. The first two are the legacy streams of contexts 1 and 2.
     streams: Vec<Stream>,
     handles: BTreeMap<usize, usize>,
-    /// Each event's context, and its point if it was recorded outside a capture.
-    events: BTreeMap<usize, (usize, Option<Point>)>,
+    /// Each event's context, and its point, or the stream that was under capture.
+    events: BTreeMap<usize, (usize, Result<Point, usize>)>,
     /// The end of each range, and the context that knows it, or zero for all.
     pinned: BTreeMap<usize, (usize, usize)>,
+    /// What the present call waits for before it returns. Others may call meanwhile.
+    awaited: Vec<Point>,
 }
 
 static DRIVER: Mutex<Driver> = Mutex::new(Driver {
@@ -67,10 +78,16 @@ static DRIVER: Mutex<Driver> = Mutex::new(Driver {
     handles: BTreeMap::new(),
     events: BTreeMap::new(),
     pinned: BTreeMap::new(),
+    awaited: Vec::new(),
 });
 
 /// The process in which the driver works: none before `cuInit`, and none after its exit handler.
 static OWNER: AtomicU32 = AtomicU32::new(0);
+
+/// Calls so far, calls under way, and ranges that have been pinned.
+static CALLS: AtomicUsize = AtomicUsize::new(0);
+static INSIDE: AtomicUsize = AtomicUsize::new(0);
+static PINNINGS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static CONTEXTS: RefCell<[usize; 8]> = const { RefCell::new([0; 8]) };
@@ -82,6 +99,7 @@ unsafe extern "C" {
     fn atexit(handler: extern "C" fn()) -> i32;
     fn calloc(count: usize, size: usize) -> usize;
     fn free(address: usize);
+    fn madvise(start: usize, len: usize, advice: i32) -> i32;
 }
 
 fn current() -> Result<usize, u32> {
@@ -126,25 +144,31 @@ impl Driver {
 
     fn queue(&mut self, handle: usize, work: Work) -> Status {
         let id = self.stream(handle)?;
-        assert!(self.streams[id].capture.is_none(), "work was captured");
-        self.streams[id].work.push_back((Instant::now(), work));
+        match self.streams[id].capture {
+            None => self.streams[id].work.push_back((Instant::now(), work)),
+            Some(_) => assert!(!matches!(work, Work::Copy { .. }), "a copy was captured"),
+        }
         Ok(())
     }
 
-    unsafe fn run(&mut self, (id, amount): Point) {
+    /// Carries out a stream's work up to a point, and tells whether no host function was in the way.
+    unsafe fn run(&mut self, (id, amount): Point) -> bool {
         while self.streams[id].done < amount {
-            match self.streams[id].work.pop_front().unwrap().1 {
+            match self.streams[id].work[0].1 {
                 Work::Copy { from, to, len } => ptr::copy(from as *const u8, to as *mut u8, len),
                 Work::Fill { to, value, len } => ptr::write_bytes(to as *mut u8, value, len),
                 Work::Free(address) => free(address),
-                Work::Wait(point) => self.run(point),
+                Work::Wait(point) => if !self.run(point) { return false },
+                Work::Host(ref function) => if !function.is_finished() { return false },
             }
+            self.streams[id].work.pop_front();
             self.streams[id].done += 1;
         }
+        true
     }
 
-    unsafe fn run_all(&mut self) {
-        (0..self.streams.len()).for_each(|id| self.run(self.end_of(id)));
+    fn await_all(&mut self) {
+        self.awaited = (0..self.streams.len()).map(|id| self.end_of(id)).collect();
     }
 
     /// A copy of pageable memory is done before the call returns.
@@ -165,7 +189,7 @@ impl Driver {
         }
         self.queue(handle, Work::Copy { from, to, len })?;
         Ok(if range.is_none() {
-            self.run(self.end_of(id))
+            self.awaited.push(self.end_of(id))
         })
     }
 
@@ -201,7 +225,9 @@ unsafe extern "C" fn cuDriverGetVersion(version: *mut i32) -> u32 {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuInit(flags: u32) -> u32 {
     extern "C" fn shut_down() {
-        OWNER.store(u32::MAX, SeqCst);
+        if OWNER.swap(u32::MAX, SeqCst) == process::id() {
+            assert_eq!(INSIDE.load(SeqCst), 0, "the driver was taken down under a call");
+        }
     }
     if devices() == 0 {
         return NO_DEVICE;
@@ -223,19 +249,36 @@ unsafe extern "C" fn cuInit(flags: u32) -> u32 {
     0
 }
 
+/// The calls so far, those under way, and how many ranges have been pinned.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn simulatedCalls(counts: *mut [usize; 3]) -> u32 {
+    *counts = [&CALLS, &INSIDE, &PINNINGS].map(|count| count.load(SeqCst));
+    0
+}
+
 /// Exports functions that run under the driver's lock, which is `$driver` in their bodies.
 macro_rules! calls {
     ($driver:ident; $(fn $name:ident($($argument:ident: $type:ty),*) $body:block)+) => {$(
         #[unsafe(no_mangle)]
         #[allow(unused_variables, unused_mut)]
         unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
+            CALLS.fetch_add(1, SeqCst);
+            INSIDE.fetch_add(1, SeqCst);
             assert_eq!(OWNER.load(SeqCst), process::id(), "a dead driver was called");
             let mut $driver = DRIVER.lock().unwrap();
             let mut call = || -> Status {
                 $body;
                 Ok(())
             };
-            call().err().unwrap_or(0)
+            let status = call().err().unwrap_or(0);
+            let awaited = std::mem::take(&mut $driver.awaited);
+            while !awaited.iter().all(|&point| $driver.run(point)) {
+                drop($driver);
+                thread::sleep(Duration::from_micros(200));
+                $driver = DRIVER.lock().unwrap();
+            }
+            INSIDE.fetch_sub(1, SeqCst);
+            status
         }
     )+};
 }
@@ -248,7 +291,9 @@ calls! { driver;
 
     fn cuDeviceGetCount(count: *mut i32) { *count = devices() }
     fn cuDeviceGet(device: *mut i32, ordinal: i32) { *device = ordinal }
-    fn cuDeviceGetAttribute(value: *mut i32, attribute: u32, device: i32) { *value = 1 }
+    fn cuDeviceGetAttribute(value: *mut i32, attribute: u32, device: i32) {
+        *value = (attribute != HOST_REGISTER_SUPPORTED || env::var_os("SIMULATED_NO_REGISTER").is_none()).into()
+    }
     fn cuDeviceGetName(name: *mut c_char, len: i32, device: i32) {
         name.copy_from(c"a simulated GPU".as_ptr(), 16)
     }
@@ -275,7 +320,18 @@ calls! { driver;
             stack.rotate_left(1);
         })
     }
-    fn cuCtxSynchronize() { driver.disturb_captures()?; driver.run_all() }
+    fn cuCtxSynchronize() { 
+        // In any mode.
+        let mode = MODE.replace(0);
+        let disturbed = driver.disturb_captures();
+        MODE.set(mode);
+        disturbed?;
+        driver.await_all()
+    }
+    fn cuCtxGetDevice(device: *mut i32) { *device = current()? as i32 - 1 }
+    fn cuLaunchHostFunc(handle: usize, function: extern "C" fn(usize), data: usize) {
+        driver.queue(handle, Work::Host(thread::spawn(move || function(data))))?
+    }
 
     fn cuStreamCreate(handle: *mut usize, non_blocking: u32) {
         let id = driver.add_stream(current()?, non_blocking == 0);
@@ -296,11 +352,19 @@ calls! { driver;
         driver.disturb_captures()?;
         let id = driver.stream(handle)?;
         let end = driver.end_of(id);
-        driver.run(end)
+        driver.awaited.push(end)
     }
     fn cuStreamWaitEvent(handle: usize, event: usize, flags: u32) {
-        let point = driver.point(event);
-        driver.queue(handle, Work::Wait(point))?
+        let id = driver.stream(handle)?;
+        match driver.events[&event].1 {
+            Ok(point) => driver.queue(handle, Work::Wait(point))?,
+            Err(other) if driver.streams[other].capture.is_none() => return Err(INVALID_VALUE),
+            Err(other) if driver.streams[other].origin == Some(id) => driver.streams[other].is_unjoined = false,
+            Err(other) => if driver.streams[id].capture.is_none() {
+                let stream = &mut driver.streams[id];
+                (stream.capture, stream.origin, stream.is_unjoined) = (Some(true), Some(other), true);
+            },
+        }
     }
 
     fn cuThreadExchangeStreamCaptureMode(mode: *mut u32) { *mode = MODE.replace(*mode) }
@@ -310,6 +374,15 @@ calls! { driver;
     }
     fn cuStreamEndCapture(handle: usize, graph: *mut usize) {
         let id = driver.stream(handle)?;
+        let mut is_unjoined = false;
+        for stream in driver.streams.iter_mut().filter(|it| it.origin == Some(id)) {
+            is_unjoined |= stream.is_unjoined;
+            (stream.capture, stream.origin) = (None, None);
+        }
+        if is_unjoined {
+            driver.streams[id].capture = None;
+            return Err(CAPTURE_UNJOINED);
+        }
         *graph = driver.streams[id].capture.take().unwrap().then_some(1).ok_or(CAPTURE_INVALIDATED)?
     }
     fn cuGraphDestroy(graph: usize) {}
@@ -324,13 +397,13 @@ calls! { driver;
 
     fn cuEventCreate(event: *mut usize, flags: u32) {
         *event = driver.events.last_key_value().map_or(16, |(last, _)| last + 1);
-        driver.events.insert(*event, (current()?, Some((0, 0))));
+        driver.events.insert(*event, (current()?, Ok((0, 0))));
     }
-    fn cuEventDestroy_v2(event: usize) { driver.events.remove(&event).unwrap(); }
+    fn cuEventDestroy_v2(event: usize) { assert!(driver.events.remove(&event).is_some()) }
     fn cuEventRecord(event: usize, handle: usize) {
         let id = driver.stream(handle)?;
         let (stream, end) = (&driver.streams[id], driver.end_of(id));
-        let recorded = (stream.context, stream.capture.is_none().then_some(end));
+        let recorded = (stream.context, stream.capture.map_or(Ok(end), |_| Err(id)));
         if driver.events[&event].0 != recorded.0 {
             return Err(INVALID_HANDLE);
         }
@@ -343,12 +416,12 @@ calls! { driver;
         if amount > stream.done && stream.work[amount - stream.done - 1].0.elapsed() < LATENCY {
             return Err(NOT_READY);
         }
-        driver.run((id, amount))
+        driver.run((id, amount)).then_some(()).ok_or(NOT_READY)?
     }
     fn cuEventSynchronize(event: usize) {
         driver.disturb_captures()?;
         let point = driver.point(event);
-        driver.run(point)
+        driver.awaited.push(point)
     }
 
     fn cuMemHostRegister_v2(start: usize, len: usize, flags: u32) {
@@ -358,19 +431,29 @@ calls! { driver;
         if before.is_some_and(|(_, &(end, _))| end > start) {
             return Err(INVALID_VALUE);
         }
+        // The worst that a driver may do about `fork`.
+        madvise(start, len, MADV_DONTFORK);
+        PINNINGS.fetch_add(1, SeqCst);
         driver.pinned.insert(start, (start + len, if flags & PORTABLE == 0 { context } else { 0 }));
     }
     fn cuMemHostUnregister(start: usize) {
         driver.disturb_captures()?;
         current()?;
-        driver.run_all();
+        driver.await_all();
         driver.pinned.remove(&start).ok_or(NOT_REGISTERED)?;
     }
     fn cuMemHostAlloc(start: *mut usize, len: usize, flags: u32) {
         *start = calloc(1, len);
+        PINNINGS.fetch_add(1, SeqCst);
         driver.pinned.insert(*start, (*start + len, current()?));
     }
-    fn cuMemFreeHost(start: usize) { driver.pinned.remove(&start).unwrap(); free(start) }
+    fn cuMemFreeHost(start: usize) {
+        driver.pinned.remove(&start).unwrap();
+        driver.await_all();
+        let awaited = std::mem::take(&mut driver.awaited);
+        assert!(awaited.into_iter().all(|point| driver.run(point)), "not simulated behind a stall");
+        free(start)
+    }
     fn cuMemAllocAsync(address: *mut usize, len: usize, handle: usize) { *address = calloc(1, len) }
     fn cuMemFreeAsync(address: usize, handle: usize) { driver.queue(handle, Work::Free(address))? }
     fn cuMemsetD8Async(to: usize, value: u8, len: usize, handle: usize) {

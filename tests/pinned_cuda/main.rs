@@ -14,14 +14,19 @@ mod gpu_loader;
 #[path = "../pinned/support.rs"]
 mod support;
 
+mod calls;
+mod ordering;
+mod reuse;
+
 use numaheap::pinned::cudarc::driver::sys::CUstreamCaptureMode::*;
-use numaheap::pinned::cudarc::driver::{result, sys};
+use numaheap::pinned::cudarc::driver::{CudaStream, result, sys};
 use numaheap::pinned::{Cuda, ErrorKind, PinnedPool};
 use std::any::Any;
+use std::ffi::c_void;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::{env, fs, ptr, thread};
 use support::*;
 
@@ -50,6 +55,8 @@ fn driver_directory() -> &'static Path {
 /// Runs `test` under the simulated driver, with `settings` in its environment.
 fn simulated(settings: &[(&str, &str)], test: impl FnOnce()) {
     if env::var_os("SIMULATED_CUDA").is_some() {
+        // SAFETY: the signal only ends this process, if a test hangs.
+        unsafe { libc::alarm(FOREVER.as_secs() as u32) };
         return test();
     }
     let output = Command::new(env::current_exe().unwrap())
@@ -61,18 +68,63 @@ fn simulated(settings: &[(&str, &str)], test: impl FnOnce()) {
         .unwrap();
     let [out, errors] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
     assert!(output.status.success() && out.contains("1 passed"), "{out}{errors}");
+    eprint!("{errors}");
+}
+
+fn ask(function: &[u8]) -> [usize; 3] {
+    let mut counts = [0; 3];
+    // SAFETY: the simulated driver has this function, with this type.
+    unsafe {
+        sys::culib().get::<unsafe extern "C" fn(*mut [usize; 3]) -> u32>(function).unwrap()(
+            &mut counts,
+        )
+    };
+    counts
 }
 
 /// The driver's live streams, events and registrations.
 fn counts() -> [usize; 3] {
-    let mut counts = [0; 3];
-    // SAFETY: the simulated driver has this function, with this type.
-    unsafe {
-        sys::culib()
-            .get::<unsafe extern "C" fn(*mut [usize; 3]) -> u32>(b"simulatedCounts")
-            .unwrap()(&mut counts)
-    };
-    counts
+    ask(b"simulatedCounts")
+}
+
+/// How often the driver has been called.
+fn calls() -> usize {
+    ask(b"simulatedCalls")[0]
+}
+
+/// How many threads are in the driver.
+fn callers() -> usize {
+    ask(b"simulatedCalls")[1]
+}
+
+/// Holds up later work on a stream, as a long kernel would, until the result is dropped.
+fn stall(stream: &CudaStream) -> mpsc::Sender<()> {
+    unsafe extern "C" fn wait(receiver: *mut c_void) {
+        // SAFETY: this is the box below, and the driver calls once.
+        let _ = unsafe { Box::from_raw(receiver.cast::<mpsc::Receiver<()>>()) }.recv();
+    }
+    let (sender, receiver) = mpsc::channel();
+    stream.context().bind_to_thread().unwrap();
+    let receiver = Box::into_raw(Box::new(receiver)).cast();
+    // SAFETY: the function takes that pointer.
+    unsafe { result::stream::launch_host_function(stream.cu_stream(), wait, receiver) }.unwrap();
+    sender
+}
+
+fn new_stream(gpu: &Cuda) -> Arc<CudaStream> {
+    gpu.context().new_stream().unwrap()
+}
+
+/// Ends the capture of `stream`, which must be intact.
+#[track_caller]
+fn end_capture(stream: &CudaStream) {
+    // SAFETY: the stream is valid.
+    unsafe { result::stream::end_capture(stream.cu_stream()) }.unwrap();
+}
+
+fn gpu_and_pool_of(max_size: usize) -> (Cuda, PinnedPool) {
+    let gpu = Cuda::new(0).unwrap();
+    (gpu.clone(), PinnedPool::builder().backend(gpu).max_size(max_size).build().unwrap())
 }
 
 fn gpu_and_pool() -> (Cuda, PinnedPool) {
@@ -109,6 +161,25 @@ fn no_such_device_is_named() {
         for device in [2, usize::MAX] {
             let words = [&*format!("no GPU {device}"), "shows 2", "nvidia-smi"];
             assert_fails(Cuda::new(device), ErrorKind::NoDevice, &words);
+        }
+    });
+}
+
+#[test]
+fn a_gpu_that_cannot_register_memory_is_named() {
+    simulated(&[("SIMULATED_NO_REGISTER", "1")], || {
+        assert_fails(Cuda::new(0), ErrorKind::Unsupported, &["GPU 0", "register"]);
+    });
+}
+
+#[test]
+fn a_pool_that_is_only_locked_takes_no_cuda_stream() {
+    simulated(&[], || {
+        let (gpu, pool) = (Cuda::new(0).unwrap(), PinnedPool::builder().build().unwrap());
+        // SAFETY: the legacy stream is always valid.
+        let raw = unsafe { pool.raw_cuda_stream(gpu.context(), ptr::null_mut()) };
+        for joined in [pool.cuda_stream(&new_stream(&gpu)), raw] {
+            assert_fails(joined, ErrorKind::InvalidInput, &["mlock", "Cuda::new"]);
         }
     });
 }
@@ -241,8 +312,7 @@ fn a_capture_survives_the_pool_and_blocks_the_legacy_stream() {
         working.release(pool.alloc(KIB).unwrap()).unwrap();
         pool.trim();
         assert_eq!(pool.stats().pinned, 0);
-        // SAFETY: the stream is capturing.
-        unsafe { result::stream::end_capture(captured.cu_stream()) }.unwrap();
+        end_capture(&captured);
     });
 }
 
@@ -279,5 +349,64 @@ fn a_pool_dropped_at_exit_does_not_call_the_driver() {
         // SAFETY: the function is safe. It runs after the driver's own, as a static's would.
         unsafe { libc::atexit(destructor) };
         *HELD.lock().unwrap() = Some(everything());
+    });
+}
+
+#[test]
+fn the_last_reference_to_a_context_leaves_the_threads_gpu_alone() {
+    simulated(&[], || {
+        let other = Cuda::new(1).unwrap();
+        let holders: [fn() -> Box<dyn Any + Send>; 4] = [
+            || Box::new(Cuda::new(0).unwrap()),
+            || Box::new(gpu_and_pool().1),
+            everything,
+            || {
+                let (gpu, pool) = gpu_and_pool();
+                Box::new(pool.cuda_stream(&gpu.context().default_stream()).unwrap())
+            },
+        ];
+        for holder in holders {
+            let held = holder();
+            other.context().bind_to_thread().unwrap();
+            drop(held);
+            assert_eq!(result::ctx::get_current().unwrap(), Some(other.context().cu_ctx()));
+        }
+    });
+}
+
+#[test]
+fn an_exit_waits_for_the_pools_thread_to_leave_the_driver() {
+    static STALL: Mutex<Option<mpsc::Sender<()>>> = Mutex::new(None);
+    extern "C" fn at_exit() {
+        // The pool's handler is next, and then the driver's, which aborts under a call.
+        thread::spawn(|| {
+            thread::sleep(std::time::Duration::from_millis(50));
+            STALL.lock().unwrap().take();
+        });
+    }
+    simulated(&[], || {
+        let (gpu, pool) = gpu_and_pool();
+        let buffer = pool.alloc(KIB).unwrap();
+        drop(pool);
+        *STALL.lock().unwrap() = Some(stall(&new_stream(&gpu)));
+        drop(buffer);
+        eventually(|| callers() == 1);
+        // SAFETY: the function is safe.
+        unsafe { libc::atexit(at_exit) };
+    });
+}
+
+#[test]
+fn a_forked_child_keeps_its_buffers() {
+    simulated(&[], || {
+        let (gpu, pool) = gpu_and_pool();
+        let mut buffer = pool.alloc(3 * MIB).unwrap();
+        buffer.fill(7);
+        let _device = gpu.context().default_stream().clone_htod::<u8, _>(&buffer).unwrap();
+        in_child(|| {
+            assert!(*buffer == *vec![7; 3 * MIB]);
+            buffer.fill(8);
+        });
+        assert!(*buffer == *vec![7; 3 * MIB]);
     });
 }

@@ -19,6 +19,22 @@ pub fn page_size() -> usize {
     4096
 }
 
+pub fn upkeep() -> Option<std::time::Duration> {
+    None
+}
+
+pub fn is_short() -> bool {
+    false
+}
+
+pub fn lock_limit() -> usize {
+    0
+}
+
+pub fn without_signals<R>(spawn: impl FnOnce() -> R) -> R {
+    spawn()
+}
+
 pub fn memory_limit() -> usize {
     usize::MAX
 }
@@ -35,6 +51,11 @@ pub fn node_of_pci_device(_: &str) -> Option<u32> {
 #[cfg(feature = "cuda")]
 pub fn at_exit(_: extern "C" fn()) {}
 
+#[cfg(feature = "cuda")]
+pub unsafe fn can_load(_: &std::ffi::CStr) -> bool {
+    false
+}
+
 /// There is no such value.
 pub struct Mapping(std::convert::Infallible);
 
@@ -43,11 +64,20 @@ impl Mapping {
         bail!(Unsupported, "the pinned pool needs Linux")
     }
 
+    #[cfg(feature = "cuda")]
+    pub fn page() -> Result<Self, Error> {
+        Self::new(0, None)
+    }
+
     pub fn range(&self) -> Range<usize> {
         match self.0 {}
     }
 
     pub fn node(&self) -> Option<u32> {
+        match self.0 {}
+    }
+
+    pub unsafe fn hide_from_children(&self) -> Result<(), Error> {
         match self.0 {}
     }
 

@@ -1,22 +1,27 @@
 //! All that the pool asks of Linux: mapping, placing, prefaulting and locking regions.
 
-use super::fork::{self, Hidden};
+use crate::options::{Config, HelperMode, Options};
 use crate::pinned::error::{Bytes, Error, ErrorKind, bail};
+use crate::policy::margins::Slack;
 use crate::sys::call::Errno;
 use crate::sys::headroom::{self, Headroom};
 use crate::sys::ids::NodeSet;
 use crate::sys::memory::{self, Advice, Extent};
 use crate::sys::numa::{self, Policy};
 use crate::sys::topology::{Node, Topology};
-use crate::sys::{file, pin};
-use memmap2::{MmapMut, MmapRaw};
+use crate::sys::{self, file, pin};
 use std::ops::Range;
-use std::{io, thread};
+use std::sync::Once;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+use std::{io, mem, thread};
 
-pub use super::fork::generation;
 pub use crate::sys::memory::page_size;
+pub use crate::sys::pin::without_signals;
 #[cfg(feature = "cuda")]
-pub use crate::sys::pin::at_exit;
+pub use crate::sys::pin::{at_exit, can_load};
+pub use crate::sys::thread::on_fork;
 
 /// The least that is worth a thread of its own to prefault: some milliseconds of zeroing.
 const PREFAULT_SHARE: usize = 32 << 20;
@@ -25,9 +30,55 @@ const PREFAULT_SHARE: usize = 32 << 20;
 /// tables for the region and cannot reclaim all that it counts as available.
 const KEPT_BACK: usize = 16;
 
+/// The number of forks between the first process to make a pool and this one.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
 /// Gets the process ready for its first pool.
 pub fn prepare() -> Result<(), Error> {
-    fork::watch();
+    extern "C" fn nothing() {}
+    extern "C" fn in_child() {
+        GENERATION.fetch_add(1, Relaxed);
+    }
+    static PREPARED: Once = Once::new();
+    PREPARED.call_once(|| {
+        // The pool's threads may outlive a `dlclose`.
+        sys::thread::stay_loaded();
+        on_fork(nothing, nothing, in_child);
+    });
+    Ok(())
+}
+
+/// A number that differs in every descendant, once [`prepare`] has run.
+#[inline]
+pub fn generation() -> u32 {
+    GENERATION.load(Relaxed)
+}
+
+/// The heap's decay time, or none if it may not run a thread in the background.
+pub fn upkeep() -> Option<Duration> {
+    let options = Options::resolve_telling(&Config::new(), &mut |_| {});
+    (options.helper != HelperMode::Off).then_some(options.decay)
+}
+
+/// Whether the machine or a cgroup is so short that the heap would keep no free memory.
+pub fn is_short() -> bool {
+    let mut slack = Slack::UNLIMITED;
+    headroom::each(|bound| slack = slack.within(bound.limit, bound.available));
+    slack.to_keep < 0
+}
+
+/// `ulimit -l`, which a privileged process may pass.
+pub fn lock_limit() -> usize {
+    pin::lock_limit().map_or(usize::MAX, file::addressable)
+}
+
+/// Fails unless `len` bytes can be faulted in. Too many end in the OOM killer, not in an error.
+fn check_room(len: usize) -> Result<(), Error> {
+    let available = tightest(|bound| bound.available);
+    if len > available - available / KEPT_BACK {
+        let (len, available) = (Bytes(len), Bytes(available));
+        bail!(OutOfMemory, "cannot pin {len} with {available} of memory left; ask for less");
+    }
     Ok(())
 }
 
@@ -79,29 +130,15 @@ pub fn node_of_pci_device(bus_id: &str) -> Option<u32> {
 /// The memory of a region.
 pub struct Mapping {
     extent: Extent,
-    // In this order: a child must not refill what has been unmapped.
-    _hidden: Hidden,
-    _map: MmapRaw,
 }
 
 impl Mapping {
     /// Maps `len` bytes that will be huge pages on `node` once they are touched.
     pub fn new(len: usize, node: Option<u32>) -> Result<Self, Error> {
-        // Faulting in more than there is ends in the OOM killer, not in an error.
-        let available = tightest(|bound| bound.available);
-        if len > available - available / KEPT_BACK {
-            let (len, available) = (Bytes(len), Bytes(available));
-            bail!(OutOfMemory, "cannot pin {len} with {available} of memory left; ask for less");
-        }
+        check_room(len)?;
         let huge = Topology::SYSTEM.huge_page_size().filter(|&huge| huge <= len);
-        let align = huge.unwrap_or_else(page_size);
-        let map = match MmapMut::map_anon(len.saturating_add(align - page_size())) {
-            Ok(map) => MmapRaw::from(map),
-            Err(error) => {
-                bail!(OutOfMemory, "cannot map {}: {error}; see `ulimit -v`", Bytes(len))
-            }
-        };
-        let extent = Extent::new(map.as_mut_ptr().expose_provenance().next_multiple_of(align), len);
+        let extent = memory::map_aligned(len, huge.unwrap_or_else(page_size))
+            .map_err(|errno| refused(&format!("map {} (see `ulimit -v`)", Bytes(len)), errno))?;
         // A refusal of either hint costs speed only.
         if let Some(node) = node {
             let mut nodes = NodeSet::EMPTY;
@@ -109,10 +146,25 @@ impl Mapping {
             let _ = numa::place(extent, &Policy::Prefer(nodes));
         }
         let _ = memory::advise(extent, Advice::HugePages);
-        // SAFETY: the extent lies in `map`, which is dropped after this.
-        let hidden = unsafe { Hidden::new(extent) };
-        let hidden = hidden.map_err(|errno| refused("keep a region from children", errno))?;
-        Ok(Self { extent, _hidden: hidden, _map: map })
+        Ok(Self { extent })
+    }
+
+    /// Maps one page, however short memory is.
+    #[cfg(feature = "cuda")]
+    pub fn page() -> Result<Self, Error> {
+        let extent = memory::map(page_size()).map_err(|errno| refused("map a page", errno))?;
+        Ok(Self { extent })
+    }
+
+    /// Keeps the pages from being shared with a child, where the parent's next write could move to
+    /// a copy that the device does not know.
+    ///
+    /// # Safety
+    /// A child touches this range only after it has installed a [`Snapshot`] there.
+    pub unsafe fn hide_from_children(&self) -> Result<(), Error> {
+        // SAFETY: as the caller promises.
+        unsafe { pin::hide_from_children(self.extent) }
+            .map_err(|errno| refused("keep a region from children", errno))
     }
 
     pub fn range(&self) -> Range<usize> {
@@ -170,6 +222,58 @@ impl Mapping {
         // SAFETY: as the caller promises. If this fails, the pages go with the mapping.
         let _ = unsafe { memory::discard(part) };
         Ok(())
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the extent is ours, and a region lasts until all its parts have been unpinned.
+        let _ = unsafe { memory::unmap(self.extent) };
+    }
+}
+
+/// What a forked child gets in place of a region that is hidden from it.
+pub struct Snapshot {
+    region: Extent,
+    /// None if there was no memory for it.
+    copy: Option<Extent>,
+}
+
+impl Snapshot {
+    /// # Safety
+    /// `region` is mapped, and `parts` lie in it.
+    pub unsafe fn take(region: Range<usize>, parts: &[Range<usize>]) -> Self {
+        let region = Extent::between(region.start, region.end);
+        let has_room = check_room(parts.iter().map(Range::len).sum()).is_ok();
+        let copy = has_room.then(|| memory::map(region.len).ok()).flatten();
+        for (copy, part) in copy.iter().flat_map(|copy| parts.iter().map(move |it| (copy, it))) {
+            let to = Extent::new(copy.start + (part.start - region.start), part.len());
+            let _ = memory::advise(to.shrunk_to(page_size()), Advice::HugePages);
+            // SAFETY: the copy is new, and as long as the region.
+            unsafe { pin::copy_from(part.start, to) };
+        }
+        Self { region, copy }
+    }
+
+    /// Moves the copy into place. Without one, a touch ends in `SIGSEGV` and not in wrong data.
+    ///
+    /// # Safety
+    /// This is the child, which has a hole where the region was.
+    pub unsafe fn install(self) {
+        // SAFETY: the copy is ours, and the caller vouches for the hole.
+        let moved = self.copy.map(|copy| unsafe { pin::move_mapping(copy, self.region.start) });
+        if moved != Some(Ok(())) {
+            // SAFETY: as above.
+            let _ = unsafe { pin::forbid(self.region) };
+        }
+        mem::forget(self);
+    }
+}
+
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        // SAFETY: the copy is ours, and this process never reads it.
+        let _ = self.copy.map(|copy| unsafe { memory::unmap(copy) });
     }
 }
 

@@ -3,8 +3,6 @@
 #[cfg(not(target_os = "linux"))]
 pub mod elsewhere;
 #[cfg(target_os = "linux")]
-mod fork;
-#[cfg(target_os = "linux")]
 pub mod linux;
 pub mod region;
 mod traits;

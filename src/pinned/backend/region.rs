@@ -2,8 +2,10 @@
 
 use super::Backend;
 use super::host::{self, Mapping};
-use crate::pinned::error::Error;
+use crate::pinned::error::{Error, bail};
+use crate::pinned::sync::{AtomicUsize, Mutex, lock};
 use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -19,6 +21,8 @@ pub fn most_threads() -> usize {
 pub struct Region {
     mapping: Mapping,
     pub node: u32,
+    /// How many users have asked that no part be unpinned. It changes under the pool's lock.
+    pub holds: AtomicUsize,
 }
 
 impl Region {
@@ -29,47 +33,72 @@ impl Region {
 
 /// How and where a pool pins.
 pub struct Pinner {
-    /// `None` stands for `mlock`.
-    pub backend: Option<Box<dyn Backend>>,
+    /// Whether there is no back end. `mlock` can unpin part of a region, and never waits.
+    pub is_mlock: bool,
+    pub has_fence: bool,
+    /// It is taken away when the pool has ended.
+    backend: Mutex<Option<Arc<dyn Backend>>>,
     /// The node that the user chose.
-    pub node: Option<u32>,
+    node: Option<u32>,
 }
 
 impl Pinner {
-    /// Whether this is `mlock`, which can unpin part of a region and never waits for a device.
-    pub fn is_mlock(&self) -> bool {
-        self.backend.is_none()
+    pub fn new(backend: Option<Arc<dyn Backend>>, node: Option<u32>) -> Self {
+        let has_fence = backend.as_ref().is_some_and(|it| it.has_fence());
+        Self { is_mlock: backend.is_none(), has_fence, backend: Mutex::new(backend), node }
+    }
+
+    fn backend(&self) -> Option<Arc<dyn Backend>> {
+        lock(&self.backend).clone()
+    }
+
+    /// Gives up the back end. Nothing may be pinned or unpinned afterwards.
+    pub fn retire(&self) -> Option<Arc<dyn Backend>> {
+        lock(&self.backend).take()
     }
 
     /// The node for a region that the calling thread needs.
     pub fn choose_node(&self) -> Option<u32> {
-        self.node.or_else(|| host::node_near(self.backend.as_ref().and_then(|it| it.node())))
+        let of_device = || guarded(|| Ok(self.backend().and_then(|it| it.node()))).ok()?;
+        self.node.or_else(|| host::node_near(of_device()))
     }
 
     pub fn pin(&self, len: usize, node: Option<u32>) -> Result<Arc<Region>, Error> {
         let mut mapping = Mapping::new(len, node)?;
-        match &self.backend {
+        match self.backend() {
             None => mapping.lock()?,
             Some(backend) => {
+                // SAFETY: the pool's fork handlers give a child whatever it can reach of a region.
+                unsafe { mapping.hide_from_children() }?;
                 mapping.prefault(most_threads());
                 // SAFETY: the mapping is new, and the pool keeps it until it has been unpinned.
-                unsafe { backend.pin(slice(mapping.range())) }?;
+                guarded(|| unsafe { backend.pin(slice(mapping.range())) })?;
             }
         }
         let node = mapping.node().or(node).unwrap_or(0);
-        Ok(Arc::new(Region { mapping, node }))
+        Ok(Arc::new(Region { mapping, node, holds: AtomicUsize::new(0) }))
     }
 
     /// # Safety
-    /// `part` is free and pinned. It is all of `region`, unless this [is `mlock`](Self::is_mlock).
+    /// `part` is free and pinned. It is all of `region`, unless this is `mlock`.
     pub unsafe fn unpin(&self, region: &Region, part: Range<usize>) -> Result<(), Error> {
-        match &self.backend {
+        match self.backend() {
             // SAFETY: as the caller promises.
             None => unsafe { region.mapping.unlock(part) },
             // SAFETY: as the caller promises.
-            Some(backend) => unsafe { backend.unpin(slice(part)) },
+            Some(backend) => guarded(|| unsafe { backend.unpin(slice(part)) }),
         }
     }
+
+    pub fn fence(&self) -> Result<(), Error> {
+        self.backend().map_or(Ok(()), |backend| guarded(|| backend.fence()))
+    }
+}
+
+/// Turns a back end's panic into an error, since other threads wait for what is in transit.
+fn guarded<T>(call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    panic::catch_unwind(AssertUnwindSafe(call))
+        .unwrap_or_else(|_| bail!(Device, "the pinned pool's back end panicked"))
 }
 
 /// The pointer to a range of addresses in a region.

@@ -28,6 +28,17 @@ pub unsafe trait Backend: Send + Sync + 'static {
     fn node(&self) -> Option<u32> {
         None
     }
+
+    /// Whether this back end has a [`fence`](Self::fence). Say so if a program can queue a copy
+    /// of a buffer without the pool's knowing. Dropped buffers then wait for the next fence.
+    fn has_fence(&self) -> bool {
+        false
+    }
+
+    /// Waits for all the work that has been queued so far, on every stream that can reach a region.
+    fn fence(&self) -> Result<(), Error> {
+        Ok(())
+    }
 }
 
 /// A queue of work that a device carries out in order.
@@ -44,7 +55,8 @@ pub unsafe trait Stream: Send + Sync + 'static {
     /// Whether this value keeps the stream alive, and `record` works from any thread.
     ///
     /// If so, the pool keeps the value for as long as it needs, and one event covers a batch of
-    /// buffers. If not, each release records an event at once.
+    /// buffers. If not, each release records an event at once. Where the back end has a
+    /// [`fence`](Backend::fence), `record` may instead fail whenever it cannot reach the stream.
     fn is_owned(&self) -> bool;
 
     /// Fails if the stream cannot take work now, as during graph capture.

@@ -1,86 +1,148 @@
 //! A CUDA stream as a [`Stream`], and its events.
 
-use super::driver::{self, Inside, check};
+use super::driver::{self, Held, Inside, check};
 use crate::pinned::backend::{Event, Stream, StreamId};
 use crate::pinned::error::{Error, bail};
 use crate::pinned::sync::{Mutex, lock};
-use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstreamCaptureStatus};
+use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream};
 use cudarc::driver::{CudaContext, CudaStream};
-use std::mem::{self, ManuallyDrop};
+use std::cell::Cell;
+use std::mem;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock};
 use std::thread::{self, ThreadId};
 
-/// `CU_STREAM_PER_THREAD`, which cudarc does not name.
-const PER_THREAD: usize = 2;
+/// `CU_STREAM_PER_THREAD`, which cudarc does not name. The handles below it are the legacy stream's.
+pub const PER_THREAD: usize = 2;
 
 /// The most events kept for reuse: more than a staged copy has in flight.
 const SPARE_EVENTS: usize = 32;
 
+/// When a stream's handle may be used.
+pub enum Lease {
+    /// Always: we keep the stream alive, or it never dies.
+    Lasting,
+    /// On one thread: it is the per-thread handle.
+    OnThread(ThreadId),
+    /// While this is true: the program keeps the stream alive until it drops the joined one.
+    Revocable(RwLock<bool>),
+    /// Inside [`vouch`], and only if the handle has not passed to a new stream.
+    Vouched,
+}
+
+thread_local! {
+    static VOUCHED: Cell<CUstream> = const { Cell::new(ptr::null_mut()) };
+}
+
+/// Runs `work`, during which this thread may use `handle` under a [`Lease::Vouched`].
+///
+/// # Safety
+/// `handle` is valid until this returns.
+pub unsafe fn vouch<R>(handle: CUstream, work: impl FnOnce() -> R) -> R {
+    struct Restore(CUstream);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            VOUCHED.set(self.0);
+        }
+    }
+    let _restore = Restore(VOUCHED.replace(handle));
+    work()
+}
+
 pub struct Queue {
-    stream: ManuallyDrop<Arc<CudaStream>>,
+    pub stream: Held<CudaStream>,
     events: Arc<Events>,
     id: StreamId,
-    is_owned: bool,
-    /// The one thread on which the handle means this stream, if it is the per-thread handle.
-    thread: Option<ThreadId>,
+    lease: Lease,
+    /// Whether a batch that nobody can seal has a fence to fall back on.
+    has_fence: bool,
 }
 
 impl Queue {
-    pub fn new(stream: Arc<CudaStream>, is_owned: bool) -> Result<Self, Error> {
+    /// `lease` is for a stream that was created. The default streams have their own.
+    pub fn new(stream: Held<CudaStream>, lease: Lease, has_fence: bool) -> Result<Self, Error> {
         driver::start()?;
-        let (handle, context) = (stream.cu_stream(), stream.context().clone());
+        driver::watch_exit();
+        let (handle, context) = (stream.cu_stream(), Held::new(stream.context().clone()));
         // The default streams' handles refer to the current context.
-        let _inside = Inside::new(&context)?;
-        // A stream under capture does not tell its id.
-        check_not_capturing(&stream)?;
-        let mut owner = ptr::null_mut();
-        let mut id = StreamId::new(context.ordinal() as u32, 0, 0);
-        // SAFETY: the handles are valid, and each call writes one value.
-        unsafe {
-            check("cuStreamGetCtx", sys::cuStreamGetCtx(handle, &mut owner))?;
-            check("cuCtxGetId", sys::cuCtxGetId(context.cu_ctx(), &mut id.context))?;
-            check("cuStreamGetId", sys::cuStreamGetId(handle, &mut id.stream))?;
-        }
+        let inside = Inside::new(&context)?;
+        let (id, mut owner) = (inside.identify(&stream)?, ptr::null_mut());
+        // SAFETY: the handle is valid, and the driver writes one value.
+        check("cuStreamGetCtx", unsafe { sys::cuStreamGetCtx(handle, &mut owner) })?;
         if owner != context.cu_ctx() {
             bail!(InvalidInput, "the stream belongs to another context; pass the one that made it");
         }
-        let thread = (handle.addr() == PER_THREAD).then(|| thread::current().id());
-        Ok(Self {
-            stream: ManuallyDrop::new(stream),
-            events: Arc::new(Events {
-                context: ManuallyDrop::new(context),
-                spare: Mutex::default(),
-            }),
-            id,
-            is_owned: is_owned && thread.is_none(),
-            thread,
+        let lease = match handle.addr() {
+            ..PER_THREAD => Lease::Lasting,
+            PER_THREAD => Lease::OnThread(thread::current().id()),
+            _ => lease,
+        };
+        let events = Arc::new(Events { context, spare: Mutex::default() });
+        Ok(Self { stream, events, id, lease, has_fence })
+    }
+
+    /// Ends a [`Lease::Revocable`], once no other thread is using the handle.
+    pub fn revoke(&self) {
+        if let Lease::Revocable(is_valid) = &self.lease {
+            *is_valid.write().unwrap_or_else(PoisonError::into_inner) = false;
+        }
+    }
+
+    /// Runs `call`, which must not wait for the device, with a handle that is valid in its context.
+    fn with<R>(
+        &self,
+        call: impl FnOnce(&Inside, CUstream) -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        let (handle, mut reading) = (self.stream.cu_stream(), None);
+        let is_valid = match &self.lease {
+            Lease::Lasting => true,
+            Lease::OnThread(thread) if *thread == thread::current().id() => true,
+            Lease::OnThread(_) => bail!(
+                InvalidInput,
+                "this per-thread default stream belongs to another thread; join it on each thread"
+            ),
+            Lease::Revocable(is_valid) => {
+                **reading.insert(is_valid.read().unwrap_or_else(PoisonError::into_inner))
+            }
+            Lease::Vouched => VOUCHED.get() == handle,
+        };
+        if !is_valid {
+            bail!(InvalidInput, "the stream may have been destroyed");
+        }
+        call(&Inside::new(self.stream.context())?, handle)
+    }
+
+    /// The same, for a stream that can take work, and is the one that was joined.
+    fn when_ready<R>(
+        &self,
+        call: impl FnOnce(&Inside, CUstream) -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        self.with(|inside, handle| {
+            let mut id = self.id.stream;
+            // SAFETY: the handle is valid, and the driver writes one value.
+            unsafe {
+                inside.check_not_capturing(handle)?;
+                if matches!(self.lease, Lease::Vouched) {
+                    check("cuStreamGetId", sys::cuStreamGetId(handle, &mut id))?;
+                }
+            }
+            if id != self.id.stream {
+                bail!(InvalidInput, "the stream has been destroyed, and another has its handle");
+            }
+            call(inside, handle)
         })
     }
 
-    fn enter(&self) -> Result<Inside, Error> {
-        if self.thread.is_some_and(|thread| thread != thread::current().id()) {
-            bail!(
-                InvalidInput,
-                "this per-thread default stream belongs to another thread; call `cuda_stream` on \
-                 each thread"
-            );
+    /// Makes the stream `later` wait for the work that is now on `earlier`.
+    ///
+    /// # Safety
+    /// Both are valid, and of this stream's context, which is current.
+    pub unsafe fn order(&self, earlier: CUstream, later: CUstream) -> Result<(), Error> {
+        // SAFETY: as the caller promises. The wait is not affected by the event's next recording.
+        unsafe {
+            let event = self.events.record(earlier)?;
+            check("cuStreamWaitEvent", sys::cuStreamWaitEvent(later, event.handle.0, 0))
         }
-        Inside::new(self.stream.context())
-    }
-}
-
-/// The stream's context must be current.
-fn check_not_capturing(stream: &CudaStream) -> Result<(), Error> {
-    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    // SAFETY: the handle is valid, and the driver writes one status. For the legacy stream, it
-    // reports a capture on any blocking stream as an error, and leaves that capture intact.
-    check("cuStreamIsCapturing", unsafe {
-        sys::cuStreamIsCapturing(stream.cu_stream(), &mut status)
-    })?;
-    match status {
-        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
-        _ => Err(driver::capturing()),
     }
 }
 
@@ -91,52 +153,38 @@ unsafe impl Stream for Queue {
     }
 
     fn is_owned(&self) -> bool {
-        self.is_owned
+        self.has_fence || matches!(self.lease, Lease::Lasting)
     }
 
     fn check(&self) -> Result<(), Error> {
-        let _inside = self.enter()?;
-        check_not_capturing(&self.stream)
+        self.when_ready(|_, _| Ok(()))
     }
 
     fn record(&self) -> Result<Box<dyn Event>, Error> {
-        let _inside = self.enter()?;
-        check_not_capturing(&self.stream)?;
-        let event = Recorded { handle: self.events.take()?, events: self.events.clone() };
-        // SAFETY: both handles are valid, and of one context.
-        check("cuEventRecord", unsafe {
-            sys::cuEventRecord(event.handle.0, self.stream.cu_stream())
-        })?;
-        // If another thread began a capture just now, the event is part of it. To query such an
-        // event breaks the capture in any mode.
-        check_not_capturing(&self.stream)?;
-        Ok(Box::new(event))
+        // SAFETY: the handle is valid, and its context is current.
+        self.when_ready(|inside, handle| unsafe {
+            let event = self.events.record(handle)?;
+            // If another thread began a capture just now, the event is part of it. To query such
+            // an event breaks the capture in any mode.
+            inside.check_not_capturing(handle)?;
+            Ok(Box::new(event) as _)
+        })
     }
 
     unsafe fn upload(&self, from: NonNull<[u8]>, to: u64) -> Result<(), Error> {
-        let (_inside, stream) = (self.enter()?, self.stream.cu_stream());
         // SAFETY: as the caller promises.
-        check("cuMemcpyHtoDAsync", unsafe {
+        let copy = |stream| unsafe {
             sys::cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), stream)
-        })
+        };
+        self.with(|_, stream| check("cuMemcpyHtoDAsync", copy(stream)))
     }
 
     unsafe fn download(&self, from: u64, to: NonNull<[u8]>) -> Result<(), Error> {
-        let (_inside, stream) = (self.enter()?, self.stream.cu_stream());
         // SAFETY: as the caller promises.
-        check("cuMemcpyDtoHAsync", unsafe {
+        let copy = |stream| unsafe {
             sys::cuMemcpyDtoHAsync_v2(to.as_ptr().cast(), from, to.len(), stream)
-        })
-    }
-}
-
-impl Drop for Queue {
-    fn drop(&mut self) {
-        // cudarc would leave the stream's context current on whichever thread this is.
-        if let Ok(_inside) = Inside::new(&self.events.context) {
-            // SAFETY: the field is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.stream) };
-        }
+        };
+        self.with(|_, stream| check("cuMemcpyDtoHAsync", copy(stream)))
     }
 }
 
@@ -150,11 +198,20 @@ unsafe impl Sync for Handle {}
 
 /// One stream's idle events. Recording one again overwrites what it stood for.
 struct Events {
-    context: ManuallyDrop<Arc<CudaContext>>,
+    context: Held<CudaContext>,
     spare: Mutex<Vec<Handle>>,
 }
 
 impl Events {
+    /// # Safety
+    /// `stream` is valid, and of this context, which is current.
+    unsafe fn record(self: &Arc<Self>, stream: CUstream) -> Result<Recorded, Error> {
+        let event = Recorded { handle: self.take()?, events: self.clone() };
+        // SAFETY: as the caller promises.
+        check("cuEventRecord", unsafe { sys::cuEventRecord(event.handle.0, stream) })
+            .map(|()| event)
+    }
+
     fn take(&self) -> Result<Handle, Error> {
         if let Some(handle) = lock(&self.spare).pop() {
             return Ok(handle);
@@ -180,14 +237,9 @@ impl Events {
 
 impl Drop for Events {
     fn drop(&mut self) {
-        if driver::check_alive().is_ok() {
-            let spare = mem::take(&mut *lock(&self.spare));
-            // SAFETY: nothing else has the spare events, and the field is not used again.
-            unsafe {
-                self.destroy(&spare);
-                ManuallyDrop::drop(&mut self.context);
-            }
-        }
+        let spare = mem::take(&mut *lock(&self.spare));
+        // SAFETY: nothing else has the spare events.
+        unsafe { self.destroy(&spare) };
     }
 }
 
@@ -196,21 +248,35 @@ struct Recorded {
     events: Arc<Events>,
 }
 
+/// # Safety
+/// `event` is valid, and of `context`.
+pub unsafe fn is_done(context: &CudaContext, event: CUevent) -> Result<bool, Error> {
+    let _inside = Inside::relaxed(context)?;
+    // SAFETY: as the caller promises.
+    match unsafe { sys::cuEventQuery(event) } {
+        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        result => check("cuEventQuery", result).map(|()| true),
+    }
+}
+
+/// # Safety
+/// As for [`is_done`].
+pub unsafe fn wait(context: &CudaContext, event: CUevent) -> Result<(), Error> {
+    let _inside = Inside::relaxed(context)?;
+    // SAFETY: as the caller promises.
+    check("cuEventSynchronize", unsafe { sys::cuEventSynchronize(event) })
+}
+
 // SAFETY: both calls succeed only when all the work that the event captured has completed.
 unsafe impl Event for Recorded {
     fn is_done(&self) -> Result<bool, Error> {
-        let _inside = Inside::relaxed(&self.events.context)?;
         // SAFETY: the handle is valid.
-        match unsafe { sys::cuEventQuery(self.handle.0) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => check("cuEventQuery", result).map(|()| true),
-        }
+        unsafe { is_done(&self.events.context, self.handle.0) }
     }
 
     fn wait(&self) -> Result<(), Error> {
-        let _inside = Inside::relaxed(&self.events.context)?;
         // SAFETY: the handle is valid.
-        check("cuEventSynchronize", unsafe { sys::cuEventSynchronize(self.handle.0) })
+        unsafe { wait(&self.events.context, self.handle.0) }
     }
 }
 

@@ -5,7 +5,7 @@
 //! the batches whose events have completed. Any thread may do either. The queue's lock is taken a
 //! few times for a batch, and never across a call to the device.
 //!
-//! An item leaves in no other way. If the device fails, it waits for a later event.
+//! If the device fails, an item waits for a later event, or is *evicted* to wait for a fence.
 
 use super::inbox::Inbox;
 use crate::pinned::backend::{Event, Stream};
@@ -15,9 +15,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-/// The most items under one event. With 32 threads in the driver an event costs 40 µs to record
-/// and query, so this many bring it well under 1 µs each.
-pub const BATCH_ITEMS: usize = 64;
+/// The most items under one event. A batch costs ten to twenty calls to CUDA's driver, and this
+/// many bring that under a tenth of a call each.
+pub const BATCH_ITEMS: usize = 256;
 
 /// The bytes that fill a batch, so that little memory waits for an event that is yet to come.
 pub const BATCH_BYTES: usize = 256 << 10;
@@ -40,6 +40,15 @@ pub enum Awaiting {
     Device,
     /// No batch is left, or only those whose events fail.
     Nothing,
+}
+
+/// Where an item came in its batch.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Position {
+    First,
+    Middle,
+    /// It is time to seal.
+    Last,
 }
 
 pub struct Lane<T> {
@@ -68,12 +77,27 @@ impl<T: Item> Lane<T> {
         self.pending.load(Acquire)
     }
 
-    /// Adds an item whose work is already queued, and tells whether it is time to seal.
-    pub fn push(&self, item: T) -> bool {
+    /// Adds an item whose work is already queued.
+    pub fn push(&self, item: T) -> Position {
         let weight = item.bytes().clamp(BATCH_BYTES / BATCH_ITEMS, BATCH_BYTES);
         self.pending.fetch_add(item.bytes(), Relaxed);
         self.inbox.push(item);
-        self.fullness.fetch_add(weight, Relaxed) + weight >= BATCH_BYTES
+        match self.fullness.fetch_add(weight, Relaxed) {
+            before if before + weight >= BATCH_BYTES => Position::Last,
+            0 => Position::First,
+            _ => Position::Middle,
+        }
+    }
+
+    /// Makes the next item count as the first of a batch.
+    pub fn restart(&self) {
+        self.fullness.store(0, Relaxed);
+    }
+
+    /// Hands `hold` all that has no event yet, although a device may still be using it.
+    pub fn evict(&self, hold: impl FnOnce(Vec<T>)) {
+        self.restart();
+        self.hand_over(self.inbox.take_all(), hold);
     }
 
     /// Adds an item that has an event of its own.
@@ -90,7 +114,7 @@ impl<T: Item> Lane<T> {
 
     /// Puts all that is in the inbox behind one new event on this lane's stream.
     pub fn seal(&self, stream: &dyn Stream) -> Result<(), Error> {
-        self.fullness.store(0, Relaxed);
+        let fullness = self.fullness.swap(0, Relaxed);
         let items = self.inbox.take_all();
         if items.is_empty() {
             return Ok(());
@@ -102,6 +126,7 @@ impl<T: Item> Lane<T> {
             }
             Err(error) => {
                 self.reopen(items);
+                self.fullness.fetch_add(fullness, Relaxed);
                 Err(error)
             }
         }
@@ -118,16 +143,17 @@ impl<T: Item> Lane<T> {
             };
             match marker.event.is_done() {
                 Ok(false) => return Awaiting::Device,
-                Ok(true) => {
-                    let items = self.dequeue(&marker);
-                    let bytes = items.iter().map(T::bytes).sum();
-                    reuse(items);
-                    self.pending.fetch_sub(bytes, Release);
-                }
+                Ok(true) => self.hand_over(self.dequeue(&marker), &mut reuse),
                 Err(_) if can_reseal => self.reopen(self.dequeue(&marker)),
                 Err(_) => failed += 1,
             }
         }
+    }
+
+    fn hand_over(&self, items: Vec<T>, to: impl FnOnce(Vec<T>)) {
+        let bytes = items.iter().map(T::bytes).sum();
+        to(items);
+        self.pending.fetch_sub(bytes, Release);
     }
 
     fn reopen(&self, items: Vec<T>) {

@@ -1,6 +1,7 @@
 //! Where blocks wait for a device. These protocols know nothing of the pool.
 
-pub mod inbox;
+mod inbox;
 pub mod lane;
+pub mod quarantine;
 pub mod routes;
 mod table;

@@ -4,9 +4,11 @@
 //! table is for everyone else: a thread that is short of memory walks it, without a lock, to find
 //! buffers that the device has done with. A route leaves once it has no user and no buffer.
 
-use super::lane::{Awaiting, Item, Lane};
+use super::lane::{Awaiting, BATCH_BYTES, Item, Lane};
+use super::quarantine::Quarantine;
 use super::table::Table;
 use crate::pinned::backend::{Stream, StreamId};
+use crate::pinned::error::ErrorKind;
 use crate::pinned::sync::{AtomicUsize, Mutex, lock};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -52,17 +54,48 @@ impl<T: Item> Route<T> {
         self.is_unused() && self.lane.pending() == 0
     }
 
-    fn reclaim(&self, reuse: impl FnMut(Vec<T>)) -> Awaiting {
-        if self.lane.pending() == 0 {
+    fn reclaim(
+        &self,
+        reach: Reach,
+        quarantine: Option<&Quarantine<T>>,
+        reuse: impl FnMut(Vec<T>),
+    ) -> Awaiting {
+        let reach = if self.is_unused() { Reach::Everything } else { reach };
+        let ignored = match reach {
+            Reach::Unused => usize::MAX,
+            Reach::Backlogs => BACKLOG,
+            Reach::Sealable | Reach::Everything => 0,
+        };
+        if self.lane.pending() <= ignored {
             return Awaiting::Nothing;
         }
         let sealer = lock(&self.sealer).clone();
-        if let Some(stream) = &sealer {
-            // A failure leaves the blocks in the lane. The stream's own user hears of it.
-            let _ = self.lane.seal(&**stream);
+        // A failure leaves the items in the lane. The stream's own user hears of it.
+        if let Some(stream) = sealer.as_ref().filter(|_| reach != Reach::Backlogs)
+            && let Err(error) = self.lane.seal(&**stream)
+            && error.kind() != ErrorKind::Capturing
+            && let Some(quarantine) = quarantine.filter(|_| reach == Reach::Everything)
+        {
+            self.lane.evict(|items| items.into_iter().for_each(|item| quarantine.admit(item)));
         }
         self.lane.poll(sealer.is_some(), reuse)
     }
+}
+
+/// What a lane holds at most while its stream keeps up: a sealed batch and an open one.
+const BACKLOG: usize = 2 * BATCH_BYTES;
+
+/// How hard to look for items. Each step costs more calls to the device, and cuts batches short.
+/// Routes that nobody uses any more are always searched in full.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Reach {
+    Unused,
+    /// Polls the lanes that hold more than their streams' users keep in circulation.
+    Backlogs,
+    /// Seals and polls every lane.
+    Sealable,
+    /// Also sends to the quarantine what this thread cannot seal.
+    Everything,
 }
 
 pub struct Routes<T>(Table<Arc<Route<T>>>);
@@ -91,30 +124,24 @@ impl<T: Item + 'static> Routes<T> {
             routes[index].clone()
         });
         if stream.is_owned() {
-            lock(&route.sealer).get_or_insert_with(|| stream.clone());
+            // The newest value is the likeliest to reach the stream still.
+            let older = lock(&route.sealer).replace(stream.clone());
+            drop(older);
         }
         route
     }
 
-    /// Hands `reuse` every block that the device has done with.
-    pub fn reclaim(&self, reuse: impl FnMut(Vec<T>)) -> Awaiting {
-        self.reclaim_where(|_| true, reuse)
-    }
-
-    /// The same for the streams that nobody uses any more.
-    pub fn sweep(&self, reuse: impl FnMut(Vec<T>)) {
-        self.reclaim_where(Route::is_unused, reuse);
-    }
-
-    fn reclaim_where(
+    /// Hands `reuse` the items within `reach` that the device has done with.
+    pub fn reclaim(
         &self,
-        chosen: fn(&Route<T>) -> bool,
+        reach: Reach,
+        quarantine: Option<&Quarantine<T>>,
         mut reuse: impl FnMut(Vec<T>),
     ) -> Awaiting {
         let mut awaiting = Awaiting::Nothing;
         let any_finished = self.0.read(|routes| {
-            for route in routes.iter().filter(|route| chosen(route)) {
-                if route.reclaim(&mut reuse) == Awaiting::Device {
+            for route in routes {
+                if route.reclaim(reach, quarantine, &mut reuse) == Awaiting::Device {
                     awaiting = Awaiting::Device;
                 }
             }

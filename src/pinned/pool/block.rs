@@ -1,24 +1,27 @@
-//! A block: a piece of a region, while it is out of the pool's free space.
+//! A block: a piece of a region, while it is out of the free space of a pool `P`.
 
-use super::central::Central;
+use super::uses::Uses;
 use crate::pinned::lanes::lane::Item;
+use std::ops::Range;
 use std::sync::Arc;
 
-/// The right to use a block. It travels between buffers, caches and lanes as one pointer.
-///
-/// Dropping it leaks the memory, so that unwinding can never free what a copy is using.
-pub type Block = Box<Header>;
-
-pub struct Header {
+pub struct Header<P> {
     pub start: usize,
     pub size: usize,
     /// The node that the block's region is on.
     pub node: u32,
     /// Counted once for each trip out of the free space, and not for each use of the block.
-    pub pool: Arc<Central>,
+    pub pool: Arc<P>,
+    pub uses: Uses,
 }
 
-impl Item for Block {
+impl<P> Header<P> {
+    pub fn range(&self) -> Range<usize> {
+        self.start..self.start + self.size
+    }
+}
+
+impl<P: Send + Sync> Item for Box<Header<P>> {
     fn bytes(&self) -> usize {
         self.size
     }

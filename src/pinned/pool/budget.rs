@@ -4,64 +4,19 @@
 //! the lock is let go in between. Unpinning can wait for the device, so a back end does it only when
 //! asked to, or when there is no other way to serve a request.
 
-use super::central::{Central, Locked, PAUSES, State, in_background};
+use super::central::{Block, Central, Locked, PAUSES, State, in_background};
+use super::limits::Request;
 use super::size::{self, LARGEST_CACHED, SMALLEST_REGION};
-use super::space::Space;
-use crate::pinned::backend::region::{Pinner, Region};
-use crate::pinned::error::{Bytes, Error, ErrorKind, bail};
+use crate::pinned::backend::host;
+use crate::pinned::error::{Bytes, Error, ErrorKind};
 use crate::pinned::sync::lock;
-use std::mem::{self, ManuallyDrop};
+use std::mem;
 use std::ops::Range;
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// Sizes that differ by less than one part in this many have no need of a region each.
 const NEARLY_EQUAL: usize = 8;
-
-/// The sizes that the builder was given, in whole pages.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub initial: usize,
-    pub max: usize,
-    pub low: usize,
-    pub target: usize,
-}
-
-impl Limits {
-    /// The size of the block for `len` bytes, if it can ever fit.
-    pub(in crate::pinned) fn block_size(&self, len: usize, page: usize) -> Result<usize, Error> {
-        match size::block(len, page) {
-            Some(size) if size <= self.max => Ok(size),
-            _ => bail!(
-                Exhausted,
-                "{} is more than the pinned pool's maximum of {}; raise `max_size`",
-                Bytes(len),
-                Bytes(self.max),
-            ),
-        }
-    }
-}
-
-#[derive(Default)]
-pub struct Budget {
-    /// Bytes that are being pinned or unpinned, and are not in the space.
-    in_transit: usize,
-    /// How many of the regions being pinned will have room for other threads' requests.
-    shared_in_transit: usize,
-    /// Whether the initial size has been tried.
-    started: bool,
-    /// Whether a region that was not made for one large block has been pinned since the last
-    /// unpinning.
-    has_shared_region: bool,
-    /// Whether pinning up to the target has failed since the last unpinning.
-    target_refused: bool,
-}
-
-impl Budget {
-    pub fn is_changing(&self) -> bool {
-        self.in_transit > 0
-    }
-}
 
 /// A region that has been counted against the maximum and is yet to be pinned.
 #[derive(Clone, Copy)]
@@ -71,6 +26,16 @@ struct Claim {
 }
 
 impl State {
+    /// The bytes that count against the maximum.
+    fn charged(&self) -> usize {
+        self.space.total() + self.budget.in_transit
+    }
+
+    /// How much more can be pinned under `max`.
+    pub fn room(&self, max: usize) -> usize {
+        max.saturating_sub(self.charged())
+    }
+
     fn claim(&mut self, len: usize, shared: bool) -> Claim {
         self.budget.in_transit += len;
         self.budget.shared_in_transit += usize::from(shared);
@@ -79,42 +44,55 @@ impl State {
 }
 
 impl Central {
-    pub(in crate::pinned) fn room(&self, state: &State) -> usize {
-        self.limits.max - state.space.total() - state.budget.in_transit
+    /// Returns blocks to the free space. The iterator runs under the lock.
+    pub fn give(&self, blocks: impl IntoIterator<Item = Block>) {
+        let mut state = lock(&self.state);
+        state.give(blocks);
+        self.note_free(state);
     }
 
-    /// Takes one step towards a free run of `size`, and tells whether that step pinned a region.
-    pub(in crate::pinned) fn make_room<'a>(
+    /// Acts on there being more that can be allocated or unpinned.
+    pub fn note_free<'a>(&'a self, state: Locked<'a>) {
+        self.announce(&state);
+        if self.pinner.is_mlock && self.closed.load(SeqCst) {
+            self.unpin_spare(state);
+        }
+    }
+
+    /// Takes one step towards a run that is free for `request`, and tells if it pinned a region.
+    pub(super) fn make_room<'a>(
         &'a self,
         mut state: Locked<'a>,
-        size: usize,
+        request: Request,
     ) -> Result<(Locked<'a>, bool), Error> {
-        let (least, room) = (size.next_multiple_of(self.page), self.room(&state));
-        let mut wanted = size::region(size, self.page);
-        let others_may_help = match room < least {
-            true => state.budget.is_changing(),
-            false => state.budget.shared_in_transit > 0 && size < self.largest_shared(),
+        let Request { size, least, max, .. } = request;
+        let lack = (state.charged() + least).saturating_sub(max);
+        let others_may_help = match lack {
+            0 => state.budget.shared_in_transit > 0 && size < self.largest_shared(),
+            _ => state.budget.in_transit > 0,
         };
         if others_may_help {
             return Ok((self.wait(state, PAUSES[1]), false));
         }
-        if room < least {
-            let spare = self.spare(&state, least - room);
-            if spare.iter().map(Range::len).sum::<usize>() < least - room {
-                return Err(self.exhausted(state, size));
+        if lack > 0 {
+            let spare = self.spare(&state, lack);
+            if spare.iter().map(Range::len).sum::<usize>() < lack {
+                return Err(self.exhausted(state, request));
             }
             return Ok((self.unpin(state, spare)?, false));
         }
+        let mut wanted = size::region(size, self.limits.page);
         if !mem::replace(&mut state.budget.started, true) {
             wanted = wanted.max(self.limits.initial);
+            state.budget.reserved = state.budget.reserved.max(self.limits.initial);
         }
         // The system may refuse what we would like, and yet grant what we need.
-        let mut len = wanted.min(room);
+        let mut len = self.fit(&state, wanted, request);
         let refusal = loop {
             let claim = state.claim(len, len / 2 >= size);
             drop(state);
             let pinned;
-            (state, pinned) = self.pin(claim, || self.pinner.choose_node());
+            (state, pinned) = self.pin(claim, self.pinner.choose_node());
             match pinned {
                 Ok(()) => return Ok((state, true)),
                 Err(_) if len > least => len = least,
@@ -129,6 +107,15 @@ impl Central {
         }
     }
 
+    /// As much of `wanted` as costs no block's room, under the maximum or under `ulimit -l`.
+    fn fit(&self, state: &State, wanted: usize, request: Request) -> usize {
+        let room = state.room(request.max);
+        let lockable = self.pinner.is_mlock.then(|| state.room(host::lock_limit()));
+        // A process that may pass `ulimit -l` still gets what it wants.
+        let lockable = lockable.filter(|&lockable| lockable >= wanted).unwrap_or(room);
+        self.limits.fit(wanted, request, room.min(lockable))
+    }
+
     /// The largest region that is pinned for more than one block.
     fn largest_shared(&self) -> usize {
         SMALLEST_REGION.max(self.limits.initial).max(self.limits.target)
@@ -136,59 +123,55 @@ impl Central {
 
     /// Whether a small block would have to settle in a large block's region. A back end unpins
     /// whole regions only, so it would keep all of that from being traded or trimmed.
-    pub(in crate::pinned) fn should_pin_apart(&self, state: &State, size: usize) -> bool {
+    pub(super) fn should_pin_apart(&self, state: &State, size: usize) -> bool {
         size <= LARGEST_CACHED
-            && !self.pinner.is_mlock()
+            && !self.pinner.is_mlock
             && !state.budget.has_shared_region
             && state.budget.shared_in_transit == 0
+            && state.budget.reserved == 0
             && state.space.free() > SMALLEST_REGION
-            && self.room(state) >= SMALLEST_REGION
+            && state.room(self.limits.max) >= SMALLEST_REGION
     }
 
     /// Pins a region for small blocks, and tells whether that worked.
-    pub(in crate::pinned) fn pin_apart<'a>(&'a self, mut state: Locked<'a>) -> (Locked<'a>, bool) {
+    pub(super) fn pin_apart<'a>(&'a self, mut state: Locked<'a>) -> (Locked<'a>, bool) {
         state.budget.has_shared_region = true;
         let claim = state.claim(SMALLEST_REGION, true);
         drop(state);
-        let (state, pinned) = self.pin(claim, || self.pinner.choose_node());
+        let (state, pinned) = self.pin(claim, self.pinner.choose_node());
         (state, pinned.is_ok())
     }
 
     /// Unpins one free part that a new region for `size` has made redundant, so that requests that
     /// creep upwards do not leave a region behind at each step. Only `mlock` can do that unasked.
-    pub(in crate::pinned) fn drop_outgrown<'a>(
-        &'a self,
-        state: Locked<'a>,
-        size: usize,
-    ) -> Locked<'a> {
-        if !self.pinner.is_mlock() || size <= SMALLEST_REGION {
+    pub(super) fn drop_outgrown<'a>(&'a self, state: Locked<'a>, size: usize) -> Locked<'a> {
+        if !self.pinner.is_mlock || size <= SMALLEST_REGION {
             return state;
         }
         let nearly = size - size / NEARLY_EQUAL..size;
-        let mut spare = state.space.spare(true).into_iter();
-        match spare.find(|part| nearly.contains(&part.len())) {
+        match self.spare(&state, usize::MAX).into_iter().find(|part| nearly.contains(&part.len())) {
             Some(part) => self.unpin(state, vec![part]).unwrap_or_else(|_| lock(&self.state)),
             None => state,
         }
     }
 
     /// Has another thread pin up to the target, if less than the low mark is free.
-    pub(in crate::pinned) fn keep_ready(self: &Arc<Self>, mut state: Locked<'_>) {
+    pub(super) fn keep_ready(self: &Arc<Self>, mut state: Locked<'_>, request: Request) {
         let (free, budget) = (state.space.free(), &state.budget);
-        if free >= self.limits.low || budget.shared_in_transit > 0 || budget.target_refused {
+        let is_held_back = budget.shared_in_transit > 0 || budget.target_refused || budget.is_short;
+        if free >= self.limits.low || is_held_back {
             return;
         }
-        let len = (self.limits.target - free).next_multiple_of(SMALLEST_REGION);
-        let len = len.min(self.room(&state));
+        let wanted = (self.limits.target - free).next_multiple_of(SMALLEST_REGION);
+        let len = self.fit(&state, wanted, request);
         if len == 0 {
             return;
         }
         let claim = state.claim(len, true);
         drop(state);
-        let node = guarded(|| Ok(self.pinner.choose_node())).unwrap_or(None);
-        let pool = self.clone();
+        let (pool, node) = (self.clone(), self.pinner.choose_node());
         let refill = move || {
-            let (mut state, pinned) = pool.pin(claim, || node);
+            let (mut state, pinned) = pool.pin(claim, node);
             state.budget.target_refused = pinned.is_err();
         };
         if !in_background(refill) {
@@ -197,12 +180,8 @@ impl Central {
     }
 
     /// Pins what was claimed, and returns with the lock held so that the caller is served first.
-    fn pin(
-        &self,
-        claim: Claim,
-        node: impl FnOnce() -> Option<u32>,
-    ) -> (Locked<'_>, Result<(), Error>) {
-        let region = guarded(|| self.pinner.pin(claim.len, node()));
+    fn pin(&self, claim: Claim, node: Option<u32>) -> (Locked<'_>, Result<(), Error>) {
+        let region = self.pinner.pin(claim.len, node);
         let mut state = self.settle(claim);
         let pinned = region.map(|region| {
             state.budget.has_shared_region |= claim.shared;
@@ -219,9 +198,10 @@ impl Central {
         state
     }
 
-    /// Free parts that make up `enough` bytes, or all that there are.
-    fn spare(&self, state: &State, enough: usize) -> Vec<Range<usize>> {
-        let mut parts = state.space.spare(self.pinner.is_mlock());
+    /// Parts that can be unpinned, the largest first: `enough` bytes, or all that there are.
+    pub(super) fn spare(&self, state: &State, enough: usize) -> Vec<Range<usize>> {
+        let mut parts = state.space.spare(self.pinner.is_mlock);
+        parts.retain(|part| state.space.region_at(part.start).1.holds.load(Relaxed) == 0);
         let mut missing = enough;
         parts.retain(|part| {
             let needed = missing > 0;
@@ -232,12 +212,12 @@ impl Central {
     }
 
     /// Unpins all of the free space that can be. What the back end refuses stays in the pool.
-    pub(in crate::pinned) fn unpin_spare<'a>(&'a self, state: Locked<'a>) {
+    pub(super) fn unpin_spare<'a>(&'a self, state: Locked<'a>) {
         let spare = self.spare(&state, usize::MAX);
         drop(self.unpin(state, spare));
     }
 
-    fn unpin<'a>(
+    pub(super) fn unpin<'a>(
         &'a self,
         mut state: Locked<'a>,
         parts: Vec<Range<usize>>,
@@ -250,7 +230,7 @@ impl Central {
         let mut refusal = None;
         parts.retain(|(region, part)| {
             // SAFETY: `Space::spare` named the part, and it has left the space.
-            let unpinned = guarded(|| unsafe { self.pinner.unpin(region, part.clone()) });
+            let unpinned = unsafe { self.pinner.unpin(region, part.clone()) };
             unpinned.map_err(|error| refusal = Some(error)).is_err()
         });
         let mut state = self.settle(Claim { len: bytes, shared: false });
@@ -260,41 +240,21 @@ impl Central {
         refusal.map_or(Ok(state), Err)
     }
 
-    fn exhausted(&self, state: Locked<'_>, size: usize) -> Error {
+    fn exhausted(&self, state: Locked<'_>, Request { size, max, .. }: Request) -> Error {
         let (pinned, free) = (state.space.total(), state.space.free());
         drop(state);
-        let pending = self.routes.pending().min(pinned - free);
+        let pending = self.pending().min(pinned - free);
         let message = format!(
             "the pinned pool has no room for {}: its maximum is {}, with {} in use, {} waiting \
-             behind streams and {} free in smaller pieces; drop buffers, wait with \
+             behind streams, {} free in smaller pieces and {} not pinned; drop buffers, wait with \
              `alloc_timeout` or raise `max_size`",
             Bytes(size),
-            Bytes(self.limits.max),
+            Bytes(max.max(pinned)),
             Bytes(pinned - free - pending),
             Bytes(pending),
             Bytes(free),
+            Bytes(max.saturating_sub(pinned)),
         );
         Error::new(ErrorKind::Exhausted, message)
     }
-}
-
-/// Unpins the free regions of a pool that has gone. Any other may be in use, and stays mapped.
-pub(in crate::pinned) fn dismantle(space: Space<Arc<Region>>, pinner: &Pinner) {
-    let mut space = ManuallyDrop::new(space);
-    for part in space.spare(false) {
-        let region = ManuallyDrop::new(space.remove(part.clone()));
-        // SAFETY: `Space::spare` named the part, and it has left the space.
-        if unsafe { pinner.unpin(&region, part) }.is_ok() {
-            drop(ManuallyDrop::into_inner(region));
-        }
-    }
-    if space.total() == 0 {
-        drop(ManuallyDrop::into_inner(space));
-    }
-}
-
-/// Turns a back end's panic into an error, since other threads wait for what is in transit.
-fn guarded<T>(call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-    panic::catch_unwind(AssertUnwindSafe(call))
-        .unwrap_or_else(|_| bail!(Device, "the pinned pool's back end panicked"))
 }

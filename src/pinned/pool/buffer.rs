@@ -1,22 +1,28 @@
 //! A block in a program's hands.
 
-use super::block::Block;
-use super::cache;
+use super::central::{Block, Central};
+use super::local;
 use super::size::GRANULE;
 use crate::pinned::backend::region;
 use crate::pinned::error::{Bytes, Error, bail};
 use bytemuck::Pod;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
-use std::{fmt, mem, slice};
+use std::{fmt, io, mem, slice};
 
 /// Pinned bytes, which go back to their pool when this is dropped.
 ///
 /// It is aligned to 256 bytes, and to a page if it was allocated with a page or more, so
-/// `bytemuck::cast_slice` can view it as any plain type. Dropping it never calls the device: if
-/// you gave its address to a device yourself, use [`PinnedStream::release`] instead.
+/// `bytemuck::cast_slice` can view it as any plain type. A forked child keeps the contents.
 ///
-/// In a forked child it is ordinary memory that starts as zeroes.
+/// Dropping it neither waits nor calls the device. A CUDA pool hands the memory out again only when
+/// all the work queued before the drop is done. [`PinnedStream::release`] and
+/// [`free_now`](Self::free_now) bring it back sooner.
+///
+/// # With cudarc's copies
+/// Pass the buffer itself, which is a `HostSlice` of any plain type, and not a slice of it. The
+/// bytes can then be reached only after the copy: dereferencing waits for it, and panics if the
+/// device has failed.
 ///
 /// [`PinnedStream::release`]: crate::pinned::PinnedStream::release
 pub struct PinnedBuf {
@@ -32,6 +38,23 @@ impl PinnedBuf {
     pub(in crate::pinned) fn new(block: Block, len: usize) -> Self {
         debug_assert!(len <= block.size);
         Self { block: Some(block), len }
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Sets the length to zero, so that [`io::Write`] fills the buffer from its start.
+    pub fn clear(&mut self) {
+        self.len = 0;
     }
 
     /// The greatest length that this buffer can be given.
@@ -62,6 +85,29 @@ impl PinnedBuf {
         Ok(())
     }
 
+    /// Gives the buffer back for reuse at once, without the wait that a drop leads to in a CUDA pool.
+    ///
+    /// # Safety
+    /// No device will touch its bytes again.
+    #[inline]
+    pub unsafe fn free_now(mut self) {
+        if let Some(block) = self.block.take_if(|block| !block.pool.is_inherited()) {
+            free(block, false);
+        }
+    }
+
+    /// Waits for the copies that were given the buffer itself, if they are of this process.
+    pub(in crate::pinned) fn finish_uses(&mut self) -> Result<(), Error> {
+        let block = self.block.as_mut().filter(|block| !block.pool.is_inherited());
+        block.map_or(Ok(()), |block| block.uses.finish())
+    }
+
+    /// Waits for those of them that write it.
+    pub(in crate::pinned) fn await_writes(&self) -> Result<(), Error> {
+        let block = self.block().filter(|it| it.uses.any_write() && !it.pool.is_inherited());
+        block.map_or(Ok(()), |block| block.uses.wait())
+    }
+
     pub(in crate::pinned) fn block(&self) -> Option<&Block> {
         self.block.as_ref()
     }
@@ -86,8 +132,11 @@ impl Deref for PinnedBuf {
 
     #[inline]
     fn deref(&self) -> &[u8] {
+        if self.block.as_ref().is_some_and(|block| block.uses.any_write()) {
+            expect_copied(self.await_writes());
+        }
         // SAFETY: the block is ours, keeps its region mapped, and began as the kernel's zeroes.
-        // A copy takes the buffer by value, so none is running.
+        // Our own copies take the buffer by value, and we have waited for cudarc's.
         unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.start()), self.len) }
     }
 }
@@ -95,9 +144,33 @@ impl Deref for PinnedBuf {
 impl DerefMut for PinnedBuf {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
+        if self.block.as_ref().is_some_and(|block| block.uses.any()) {
+            expect_copied(self.finish_uses());
+        }
         let start = ptr::with_exposed_provenance_mut(self.start());
         // SAFETY: as for `deref`.
         unsafe { slice::from_raw_parts_mut(start, self.len) }
+    }
+}
+
+#[cold]
+pub(in crate::pinned) fn expect_copied(waited: Result<(), Error>) {
+    waited.unwrap_or_else(|error| panic!("a copy of this pinned buffer has failed: {error}"));
+}
+
+/// Appends, as to a `Vec` that cannot grow: `write_all` fails with `WriteZero` at the capacity.
+/// A new buffer has the length that was asked for, so [`clear`](PinnedBuf::clear) it first.
+impl io::Write for PinnedBuf {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.finish_uses()?;
+        let (start, count) = (self.len, bytes.len().min(self.capacity() - self.len));
+        self.len += count;
+        self[start..].copy_from_slice(&bytes[..count]);
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -118,9 +191,17 @@ impl Drop for PinnedBuf {
     fn drop(&mut self) {
         match self.block.take() {
             Some(block) if block.pool.is_inherited() => mem::forget(block),
-            Some(block) => cache::free(block),
+            Some(block) => free(block, true),
             None => {}
         }
+    }
+}
+
+#[inline]
+fn free(block: Block, may_be_in_use: bool) {
+    match (may_be_in_use && block.pool.quarantines) || block.uses.any() {
+        true => Central::set_aside(block),
+        false => local::free(block),
     }
 }
 

@@ -1,11 +1,14 @@
 //! A pool's settings.
 
-use super::PinnedPool;
-use super::central::{Central, Limits};
+use super::central::Central;
+use super::handle::PinnedPool;
+use super::limits::Limits;
 use crate::pinned::backend::region::Pinner;
 use crate::pinned::backend::{Backend, host};
 use crate::pinned::error::{Bytes, Error, bail};
 use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
 
 /// The settings for a [`PinnedPool`]. Sizes are in bytes, and are rounded up to whole pages.
 #[derive(Default)]
@@ -16,7 +19,9 @@ pub struct PoolBuilder {
     low: usize,
     target: usize,
     node: Option<u32>,
-    backend: Option<Box<dyn Backend>>,
+    decay: Option<Duration>,
+    reuses_at_once: bool,
+    backend: Option<Arc<dyn Backend>>,
 }
 
 impl PinnedPool {
@@ -34,7 +39,11 @@ impl PoolBuilder {
         self
     }
 
-    /// The most that is ever pinned. The default is half of the memory that the process may use.
+    /// The most that is ever pinned. The default is half of the memory that the process may use,
+    /// and `ulimit -l` bounds an `mlock` pool in the same way.
+    ///
+    /// `max_size(k * len)` holds `k` buffers of `len` bytes. Above 128 KiB that is so even where
+    /// rounding each up to whole pages takes the pool a little past the figure.
     pub fn max_size(mut self, bytes: usize) -> Self {
         self.max = Some(bytes);
         self
@@ -56,9 +65,27 @@ impl PoolBuilder {
         self
     }
 
+    /// How long free memory stays pinned. `Duration::MAX` means until a trim or a shortage.
+    ///
+    /// An `mlock` pool has the heap's decay time by default. One with a back end has
+    /// `Duration::MAX`, since unpinning can wait for the device and hold up its other users.
+    pub fn decay(mut self, time: Duration) -> Self {
+        self.decay = Some(time);
+        self
+    }
+
+    /// Makes every drop of a buffer a [`free_now`](super::PinnedBuf::free_now).
+    ///
+    /// # Safety
+    /// No device touches a buffer of this pool after it has been dropped.
+    pub unsafe fn reuse_at_once(mut self) -> Self {
+        self.reuses_at_once = true;
+        self
+    }
+
     /// Pins through `backend` instead of with `mlock`.
     pub fn backend(mut self, backend: impl Backend) -> Self {
-        self.backend = Some(Box::new(backend));
+        self.backend = Some(Arc::new(backend));
         self
     }
 
@@ -85,11 +112,22 @@ impl PoolBuilder {
             }
         }
         // No slice is longer than `isize::MAX`, which also keeps later sums from overflowing.
-        let pages =
-            |bytes: usize| bytes.min(isize::MAX as usize).next_multiple_of(host::page_size());
+        let page = host::page_size();
+        let pages = |bytes: usize| bytes.min(isize::MAX as usize).next_multiple_of(page);
         let [initial, max, low, target] = [self.initial, max, self.low, self.target].map(pages);
-        let pinner = Pinner { backend: self.backend, node: self.node };
-        Ok(PinnedPool::new(Central::new(Limits { initial, max, low, target }, pinner)))
+        let given_max = self.max.filter(|&given| given <= max);
+        let limits = Limits { page, initial, max, low, target, given_max };
+
+        let pinner = Pinner::new(self.backend, self.node);
+        let usual = |of_heap| if pinner.is_mlock { of_heap } else { Duration::MAX };
+        let decay = self.decay.or_else(|| host::upkeep().map(usual));
+        let quarantines = pinner.has_fence && !self.reuses_at_once;
+        let central = Arc::new(Central::new(limits, pinner, quarantines, decay));
+        #[cfg(target_os = "linux")]
+        if !central.pinner.is_mlock {
+            super::fork::watch(&central);
+        }
+        Ok(PinnedPool::new(central))
     }
 }
 
@@ -100,6 +138,7 @@ impl fmt::Debug for PoolBuilder {
             .field("max_size", &self.max)
             .field("marks", &(self.low, self.target))
             .field("node", &self.node)
+            .field("decay", &self.decay)
             .finish_non_exhaustive()
     }
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 /// The least that is cut out of a region in use. Each cut costs the process two of its 65,530
 /// mappings, so cutting out single pages could use them all up.
-const SMALLEST_CUT: usize = 256 << 10;
+pub const SMALLEST_CUT: usize = 256 << 10;
 
 /// The regions of a pool, each with an `R` that backs it, and their free runs.
 pub struct Space<R> {
@@ -23,6 +23,8 @@ pub struct Space<R> {
     by_aligned_length: BTreeSet<(usize, usize)>,
     total: usize,
     free: usize,
+    /// The most that has been in use since it was last asked for.
+    peak: usize,
 }
 
 impl<R: Clone> Space<R> {
@@ -35,6 +37,7 @@ impl<R: Clone> Space<R> {
             by_aligned_length: BTreeSet::new(),
             total: 0,
             free: 0,
+            peak: 0,
         }
     }
 
@@ -46,6 +49,22 @@ impl<R: Clone> Space<R> {
     /// The bytes in all free runs.
     pub fn free(&self) -> usize {
         self.free
+    }
+
+    /// The most bytes that were in use at once since the last call.
+    pub fn take_peak(&mut self) -> usize {
+        std::mem::replace(&mut self.peak, self.total - self.free)
+    }
+
+    /// Every region and its backing, by address.
+    pub fn regions(&self) -> impl Iterator<Item = (Range<usize>, &R)> {
+        self.regions.iter().map(|(&start, (end, backing))| (start..*end, backing))
+    }
+
+    /// The free runs of a region, by address.
+    #[cfg(target_os = "linux")]
+    pub fn runs(&self, region: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        self.runs.range(region).map(|(&start, &end)| start..end)
     }
 
     /// Adds a region, all of it free.
@@ -64,6 +83,7 @@ impl<R: Clone> Space<R> {
         let &(_, run) = index.range((size, 0)..).next()?;
         let start = run.next_multiple_of(align);
         self.carve(start..start + size);
+        self.peak = self.peak.max(self.total - self.free);
         Some((start, self.region_at(start).1))
     }
 
@@ -93,13 +113,14 @@ impl<R: Clone> Space<R> {
         };
         // There can be millions of short runs, so the few that are regions are found by region.
         let long = self.by_length.range((SMALLEST_CUT, 0)..).rev();
-        let regions = self.regions.iter().map(|(&start, &(end, _))| start..end);
+        let regions = self.regions().map(|(region, _)| region);
         let short = regions
             .filter(|it| it.len() < SMALLEST_CUT && self.runs.get(&it.start) == Some(&it.end));
         long.filter_map(spare_part).chain(short).collect()
     }
 
-    /// Removes a part that [`spare`](Self::spare) named. What lay around it becomes two regions.
+    /// Removes all or some of a part that [`spare`](Self::spare) named.
+    /// What lay around it becomes two regions.
     pub fn remove(&mut self, part: Range<usize>) -> R {
         self.carve(part.clone());
         self.total -= part.len();
@@ -114,7 +135,7 @@ impl<R: Clone> Space<R> {
         backing
     }
 
-    fn region_at(&self, address: usize) -> (Range<usize>, &R) {
+    pub fn region_at(&self, address: usize) -> (Range<usize>, &R) {
         let found = self.regions.range(..=address).next_back();
         let (&start, (end, backing)) = found.expect("the address is in a region");
         debug_assert!(address < *end);

@@ -13,7 +13,7 @@ pub struct PoolStats {
     pub pinned: usize,
     /// Bytes that buffers and transfers hold, by capacity.
     pub in_use: usize,
-    /// Bytes that were released behind a stream and have not been taken back yet.
+    /// Bytes that wait for a device: released behind a stream, or dropped in a CUDA pool.
     pub pending: usize,
     /// Allocations served from memory that was pinned already.
     pub hits: u64,

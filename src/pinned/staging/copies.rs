@@ -3,10 +3,10 @@
 use super::device::Span;
 use super::pipeline::{self, Pipeline};
 use super::{DeviceSource, DeviceTarget};
-use crate::pinned::error::{Bytes, Error, ErrorKind, bail};
+use crate::pinned::error::{Bytes, Error, bail};
 use crate::pinned::pool::PinnedBuf;
-use crate::pinned::pool::central::Wait;
 use crate::pinned::pool::stats::Direction;
+use crate::pinned::pool::supply::Wait;
 use crate::pinned::stream::joined::Seat;
 use crate::pinned::stream::transfer::Loan;
 use crate::pinned::stream::{PinnedStream, Transfer};
@@ -95,7 +95,10 @@ impl PinnedStream {
         source.read_with(self, |span| {
             same_length(size_of_val(target), span)?;
             self.with_bounce(span.len, |bounce| {
-                self.stage_down(span, bytemuck::cast_slice_mut(target), bounce).map(drop)
+                let bounce = self.stage_down(span, bytemuck::cast_slice_mut(target), bounce)?;
+                // SAFETY: only this copy has had the buffer, and it is done.
+                unsafe { bounce.free_now() };
+                Ok(())
             })
         })
     }
@@ -154,18 +157,21 @@ impl PinnedStream {
         let mut len = pipeline::bounce_len(len, threads).min(pool.limits.max);
         let (mut wait, mut before) = (Wait::new(PATIENCE), None::<usize>);
         loop {
-            let error = match route.staging(|| self.pool.alloc(len).map(&mut copy)) {
+            let error = match route
+                .staging(|| self.pool.alloc_timeout(len, Duration::ZERO).map(&mut copy))
+            {
                 Ok(copied) => return copied,
                 Err(error) => error,
             };
-            if len > SMALLEST_BOUNCE && is_shortage(&error) {
+            if len > SMALLEST_BOUNCE && error.is_shortage() {
                 len = (len / 2).max(SMALLEST_BOUNCE);
                 continue;
             }
             // If no other copy came between the two looks, the program itself holds the memory.
             let was_alone =
                 before.is_some_and(|n| pool.routes.at_rest() == Some(n.wrapping_add(1)));
-            if error.kind() != ErrorKind::Exhausted || was_alone || !wait.pause(pool) {
+            let is_stuck = was_alone && pool.quarantine.bytes() == 0;
+            if is_stuck || !pool.may_end(&error, pool.limits.request(len)?) || !wait.pause(pool) {
                 return Err(error);
             }
             before = pool.routes.at_rest();
@@ -207,10 +213,6 @@ impl PinnedStream {
         // SAFETY: the loan holds the buffer until a later event, and the span is valid.
         Ok(Some(unsafe { Pipeline::new(&*self.device, bounce.bytes(), span, threads) }))
     }
-}
-
-fn is_shortage(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::LockLimit | ErrorKind::OutOfMemory)
 }
 
 fn same_length(host: usize, device: Span) -> Result<(), Error> {

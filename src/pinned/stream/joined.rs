@@ -1,25 +1,24 @@
 //! A device's stream, joined to a pool: releasing buffers behind its work.
 
-use crate::pinned::backend::region;
-use crate::pinned::backend::{Stream, StreamId};
+use crate::pinned::backend::{Stream, StreamId, region};
 use crate::pinned::error::Error;
-use crate::pinned::lanes::routes::Route;
-use crate::pinned::pool::block::Block;
-use crate::pinned::pool::central::Central;
-use crate::pinned::pool::{PinnedBuf, PinnedPool, cache};
+use crate::pinned::lanes::lane::Position;
+use crate::pinned::lanes::routes::{Reach, Route};
+use crate::pinned::pool::central::{Block, Central};
+use crate::pinned::pool::{PinnedBuf, PinnedPool, local};
+use std::any::Any;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use std::{fmt, mem};
 
 /// A device's stream, joined to a [`PinnedPool`]. Make one for each stream and keep it.
 ///
-/// Every call fails with [`Capturing`](crate::pinned::ErrorKind::Capturing) while the stream is captured
-/// into a graph. A buffer that was moved into a call that fails goes back to its pool, once that
-/// is safe. Dropping this does not wait for the stream.
+/// Every copy fails with [`Capturing`](crate::pinned::ErrorKind::Capturing) while the stream is
+/// captured into a graph. A buffer that was moved into a call that fails goes back to its pool, once
+/// that is safe. Dropping this does not wait for the stream.
 pub struct PinnedStream {
-    /// The same stream as cudarc knows it, for the sake of cudarc's slices. It comes first so that
-    /// the stream ends with `device`, which leaves the thread's context as it was.
-    #[cfg(feature = "cuda")]
-    pub(in crate::pinned) cudarc: Option<Arc<cudarc::driver::CudaStream>>,
+    /// What a back end keeps with the stream, until the last batch has been sealed.
+    pub(in crate::pinned) link: Option<Box<dyn Any + Send + Sync>>,
     pub(in crate::pinned) device: Arc<dyn Stream>,
     pub(in crate::pinned) seat: Arc<Seat>,
     pub(in crate::pinned) id: StreamId,
@@ -38,13 +37,13 @@ pub(in crate::pinned) struct Seat {
 impl Seat {
     fn new(pool: &Arc<Central>, stream: &Arc<dyn Stream>) -> Result<Arc<Self>, Error> {
         pool.check_process()?;
-        pool.routes.sweep(|blocks| pool.give(blocks));
+        pool.reclaim(Reach::Unused, Duration::ZERO);
         Ok(Arc::new(Self { pool: pool.clone(), route: pool.routes.join(stream) }))
     }
 
     /// Moves what the device has done with into this thread's cache.
     pub fn recycle(&self) {
-        self.route.lane.poll(false, |blocks| blocks.into_iter().for_each(cache::free));
+        self.route.lane.poll(false, |blocks| blocks.into_iter().for_each(local::free));
     }
 }
 
@@ -54,7 +53,7 @@ impl Drop for Seat {
             return mem::forget((self.pool.clone(), self.route.clone()));
         }
         self.route.leave();
-        self.pool.routes.sweep(|blocks| self.pool.give(blocks));
+        self.pool.reclaim(Reach::Unused, Duration::ZERO);
         self.pool.drain_if_closed();
     }
 }
@@ -70,12 +69,14 @@ impl PinnedPool {
 }
 
 impl PinnedStream {
-    fn new(pool: &PinnedPool, device: Arc<dyn Stream>) -> Result<Self, Error> {
+    pub(in crate::pinned) fn new(
+        pool: &PinnedPool,
+        device: Arc<dyn Stream>,
+    ) -> Result<Self, Error> {
         Ok(Self {
             seat: Seat::new(pool.central(), &device)?,
             id: device.id(),
-            #[cfg(feature = "cuda")]
-            cudarc: None,
+            link: None,
             is_owned: device.is_owned(),
             threads: OnceLock::new(),
             pool: pool.clone(),
@@ -90,18 +91,35 @@ impl PinnedStream {
     ///
     /// # Errors
     /// If the stream is being captured or the device fails. The buffer is then held back until a
-    /// later event on this stream has completed.
+    /// later event on this stream has completed. Only the first and the last release of a batch
+    /// call the device, and so can fail.
     pub fn release(&self, buffer: PinnedBuf) -> Result<(), Error> {
         self.seat.pool.check_process()?;
         // While it is still a buffer, whose drop leaves an inherited pool alone.
         buffer.block().map_or(Ok(()), |block| block.pool.check_process())?;
         // From here on, an early return leaks the block rather than let it be reused too soon.
-        let Some(block) = buffer.into_block() else {
+        let Some(mut block) = buffer.into_block() else {
             return self.device.check();
         };
-        let seat = self.foreign_seat(&block)?;
-        self.put_behind(seat.as_ref().unwrap_or(&self.seat), block)?;
-        self.device.check()
+        if !block.uses.leave_to(self.id) {
+            return self.release_shared(block);
+        }
+        let foreign_seat = self.foreign_seat(&block)?;
+        if self.put_behind(foreign_seat.as_deref(), block)? == Position::First {
+            self.device.check().inspect_err(|_| self.seat.route.lane.restart())?;
+        }
+        Ok(())
+    }
+
+    /// Releases a block that other streams are using too.
+    #[cold]
+    fn release_shared(&self, mut block: Block) -> Result<(), Error> {
+        let recorded = self.device.record().map(|event| block.uses.add(self.id, event));
+        match recorded.is_ok() || block.pool.pinner.has_fence {
+            true => Central::set_aside(block),
+            false => mem::forget(block),
+        }
+        recorded
     }
 
     /// Fails unless the stream can take work.
@@ -119,13 +137,20 @@ impl PinnedStream {
         is_foreign.then(|| Seat::new(&block.pool, &self.device)).transpose()
     }
 
-    pub(in crate::pinned) fn put_behind(&self, seat: &Seat, block: Block) -> Result<(), Error> {
-        if seat.route.lane.push(block) || !self.is_owned {
-            // Older batches first: the new one cannot have completed yet.
-            seat.recycle();
-            seat.route.lane.seal(&*self.device)?;
+    pub(in crate::pinned) fn put_behind(
+        &self,
+        foreign_seat: Option<&Seat>,
+        block: Block,
+    ) -> Result<Position, Error> {
+        let seat = foreign_seat.unwrap_or(&self.seat);
+        let position = seat.route.lane.push(block);
+        if position != Position::Last && self.is_owned && foreign_seat.is_none() {
+            return Ok(position);
         }
-        Ok(())
+        // Older batches first: the new one cannot have completed yet.
+        seat.recycle();
+        let lane = &seat.route.lane;
+        lane.seal(&*self.device).map(|()| Position::Last).inspect_err(|_| lane.restart())
     }
 
     /// How many threads a staged copy may use. Asking the system takes too long to do each time.
@@ -138,9 +163,7 @@ impl Drop for PinnedStream {
     fn drop(&mut self) {
         if self.seat.pool.is_inherited() {
             // Destroying the stream would call the driver.
-            #[cfg(feature = "cuda")]
-            mem::forget(self.cudarc.take());
-            return mem::forget(self.device.clone());
+            return mem::forget((self.link.take(), self.device.clone()));
         }
         // After a failure, the route tries again if it owns the stream.
         let _ = self.seat.route.lane.seal(&*self.device);

@@ -22,8 +22,9 @@ pub(in crate::pinned) struct Loan<'a> {
 }
 
 impl<'a> Loan<'a> {
-    pub fn new(stream: &'a PinnedStream, buffer: PinnedBuf) -> Result<Self, Error> {
+    pub fn new(stream: &'a PinnedStream, mut buffer: PinnedBuf) -> Result<Self, Error> {
         let foreign_seat = buffer.block().map_or(Ok(None), |block| stream.foreign_seat(block))?;
+        buffer.finish_uses()?;
         Ok(Self { stream, foreign_seat, buffer })
     }
 
@@ -56,7 +57,8 @@ impl<'a> Loan<'a> {
 
     fn put_behind(&mut self) -> Result<(), Error> {
         let block = self.take().into_block();
-        block.map_or(Ok(()), |block| self.stream.put_behind(self.seat(), block))
+        let seat = self.foreign_seat.as_deref();
+        block.map_or(Ok(()), |block| self.stream.put_behind(seat, block).map(drop))
     }
 
     fn take(&mut self) -> PinnedBuf {

@@ -1,0 +1,97 @@
+//! The thread that gives a pool's idle memory back: slowly as a rule, and at once in a shortage.
+//!
+//! It lives while the pool has memory pinned.
+
+use super::central::{Central, Locked, Upkeep, in_background};
+use super::decay::{self, Decay};
+use super::fence::WORTH_A_FENCE;
+use super::space::SMALLEST_CUT;
+use crate::pinned::backend::host;
+use crate::pinned::lanes::routes::Reach;
+use crate::pinned::sync::lock;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+use std::time::{Duration, Instant};
+
+/// The least and the most time between two looks. One look reads a few files of the kernel's.
+const INTERVALS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(200)];
+
+impl Central {
+    /// Starts the thread, if there is none. Should that fail, the next region tries again.
+    pub(super) fn start_upkeep<'a>(self: &'a Arc<Self>, mut state: Locked<'a>) -> Locked<'a> {
+        let (Some(time), Upkeep::Absent) = (self.decay, &state.upkeep) else {
+            return state;
+        };
+        state.upkeep = Upkeep::Starting;
+        drop(state);
+        let pool = self.clone();
+        let started = in_background(move || pool.keep_up(time));
+        let mut state = lock(&self.state);
+        if !started {
+            state.upkeep = Upkeep::Absent;
+        }
+        state
+    }
+
+    fn keep_up(self: &Arc<Self>, time: Duration) {
+        let mut state = lock(&self.state);
+        state.upkeep = Upkeep::Running(thread::current());
+        let (mut decay, mut looked) = (Decay::new(time, state.space.total()), Instant::now());
+        while !self.closed.load(SeqCst) && state.space.total() + state.budget.in_transit > 0 {
+            drop(state);
+            thread::park_timeout(decay.period.clamp(INTERVALS[0], INTERVALS[1]));
+            let (step, is_short) = (looked.elapsed(), host::is_short());
+            looked += step;
+            state = lock(&self.state);
+            state.budget.is_short = is_short;
+            let peak = state.space.take_peak();
+            let needed = decay.advance(step, peak).filter(|_| time != Duration::MAX);
+            if self.closed.load(SeqCst) || (needed.is_none() && !is_short) {
+                continue;
+            }
+            let used = state.space.total() - state.space.free();
+            let keep = match needed {
+                Some(needed) if !is_short => decay::keep(needed, used)
+                    .max(used + self.limits.target)
+                    .max(state.budget.reserved),
+                // What is in circulation stays even now, or it would be pinned again at once.
+                _ => peak,
+            };
+            state = self.gather_idle(self.shrink_to(state, keep));
+        }
+        state.upkeep = Upkeep::Absent;
+    }
+
+    /// Unpins down to `keep` bytes. The largest parts stay, since any request fits in those.
+    fn shrink_to<'a>(&'a self, state: Locked<'a>, keep: usize) -> Locked<'a> {
+        let mut surplus = state.space.total().saturating_sub(keep);
+        let mut parts = Vec::new();
+        for mut part in self.spare(&state, usize::MAX).into_iter().rev() {
+            if part.len() > surplus && self.pinner.is_mlock && surplus >= SMALLEST_CUT {
+                part.start = (part.end - surplus).next_multiple_of(self.limits.page);
+            }
+            if part.len() <= surplus {
+                surplus -= part.len();
+                parts.push(part);
+            }
+        }
+        match parts.is_empty() {
+            true => state,
+            false => self.unpin(state, parts).unwrap_or_else(|_| lock(&self.state)),
+        }
+    }
+
+    /// Moves what only looks used to the free space, where the next look can tell if it is idle.
+    fn gather_idle<'a>(self: &'a Arc<Self>, state: Locked<'a>) -> Locked<'a> {
+        drop(state);
+        self.reclaim(Reach::Sealable, Duration::ZERO);
+        let mut state = lock(&self.state);
+        if self.quarantine.bytes() >= WORTH_A_FENCE {
+            state = self.start_fence(state);
+        }
+        state.raid(true);
+        state.space.take_peak();
+        state
+    }
+}
