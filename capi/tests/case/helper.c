@@ -130,8 +130,9 @@ CASE(no_descriptor_is_left, QUICK_DECAY) {
     EVENTUALLY(resident_mib() < 8);
 }
 
-/* The C library takes every module's thread-local storage out of each new thread's stack. */
-CASE(large_thread_local_storage, QUICK_DECAY " LINKED=tls-244.so", QUICK_DECAY " LINKED=tls-250.so",
+/* The C library takes every module's thread-local storage out of each new thread's stack. These sizes
+ * leave next to nothing of 256 KiB and of 320 KiB, and less than nothing. */
+CASE(large_thread_local_storage, QUICK_DECAY " LINKED=tls-244.so", QUICK_DECAY " LINKED=tls-312.so",
      QUICK_DECAY " LINKED=tls-2048.so") {
     CHECK(dlsym(RTLD_DEFAULT, "storage"));
     free_many(fill_many(96, MIB), 96);
