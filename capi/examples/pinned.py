@@ -1,9 +1,9 @@
 """A pinned buffer as a NumPy array and a PyTorch tensor, with no copy.
 
-    python3 capi/examples/pinned.py target/release/libnumaheap.so [GPU]
+    python3 capi/examples/pinned.py target/release/libnumaheap_pool.so [GPU]
 
 Given the number of a GPU, the memory is registered with CUDA. Otherwise it is pinned with mlock.
-The library need not be preloaded.
+libnumaheap.so has the same functions, and need not be preloaded.
 """
 
 import ctypes
@@ -68,7 +68,7 @@ def main(library: str = "libnumaheap.so", gpu: str = str(NO_GPU)) -> None:
     print("NumPy sum after PyTorch doubled it:", array.sum())
     if int(gpu) != NO_GPU:
         on_gpu = tensor.to(f"cuda:{gpu}", non_blocking=True)
-        # The sum waits for the copy, which must end before the buffer is freed or written.
+        # The sum waits for the copy, which must end before the array is written again.
         print("pinned:", tensor.is_pinned(), "GPU sum:", on_gpu.sum().item())
 
 

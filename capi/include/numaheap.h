@@ -1,7 +1,10 @@
 /* numaheap.h: what libnumaheap.so offers beyond malloc and new. For C99, C++ and later.
  *
- * Link with -lnumaheap. Any thread may call any function. One that fails returns -1 or NULL, sets
- * errno, and leaves a message for numaheap_last_error(). Sizes are in bytes.
+ * Link with -lnumaheap, which also becomes the program's malloc. To keep your own and have pinned
+ * memory alone, link with -lnumaheap_pool.
+ *
+ * Any thread may call any function. One that fails returns -1 or NULL, sets errno, and leaves a
+ * message for numaheap_last_error(). Sizes are in bytes.
  *
  * Later versions only add functions, and fields at the end of structures. A function that fills a
  * structure takes its size, writes no more than that, and zeroes the fields that it does not know.
@@ -72,48 +75,128 @@ void numaheap_free(void *block);
 
 /* ---- Pinned memory ----
  *
- * A forked child cannot use its parent's pools, and finds zeroes in their buffers. */
+ * A forked child keeps the contents of its buffers and may free them, but gets EPERM from its
+ * parent's pools and streams. EIO always means that the driver failed.
+ *
+ * None of the calls to CUDA has run on a GPU: they are tested against a simulated driver. */
 
 typedef struct numaheap_pool numaheap_pool;
 typedef struct numaheap_buffer numaheap_buffer;
+typedef struct numaheap_stream numaheap_stream;
 
 #define NUMAHEAP_ANY_NODE (-1) /* The GPU's nearest node, or that of the thread that allocates. */
 #define NUMAHEAP_NO_GPU (-1)   /* Pin with mlock, as suits io_uring and RDMA. */
+#define NUMAHEAP_FOREVER (-1)  /* As a time in milliseconds. */
 
 /* Makes a pool, which pins nothing yet and never more than max_size. Zero means half of the memory
  * that the process may use. Given the number of a GPU, it registers its memory with CUDA, and that
- * GPU's primary context becomes current on this thread.
- * EINVAL: a bad node. ENODEV: no driver or no such GPU. EIO: the driver failed. */
+ * GPU's primary context becomes current on this thread. One pool can serve every GPU.
+ * EINVAL: a bad node. ENODEV: no driver or no such GPU. ENOTSUP: the GPU cannot register memory. */
 numaheap_pool *numaheap_pool_create(size_t max_size, int node, int gpu);
 
-/* Ends a pool, or does nothing with NULL. Its buffers stay valid until they are freed. */
+/* Every free is a free_now: the program promises to wait for its own copies. */
+#define NUMAHEAP_POOL_REUSE_AT_ONCE 1
+
+/* Start from NUMAHEAP_POOL_OPTIONS_INIT. Up to `flags`, zero means the default. */
+typedef struct numaheap_pool_options_t {
+    size_t max_size;
+    size_t initial_size; /* What the first allocation pins. */
+    size_t low_mark;     /* When less than this is free, another thread pins ... */
+    size_t target_mark;  /* ... until this is. */
+    int64_t decay_ms;    /* How long free memory stays pinned: NUMAHEAP_DECAY, or with a GPU for ever. */
+    uint64_t flags;
+    int node;
+    int gpu;
+} numaheap_pool_options_t;
+
+#define NUMAHEAP_POOL_OPTIONS_INIT {0, 0, 0, 0, 0, 0, NUMAHEAP_ANY_NODE, NUMAHEAP_NO_GPU}
+
+/* The same with every option: numaheap_pool_create_with(&options, sizeof options).
+ * EINVAL also means that they contradict each other. */
+numaheap_pool *numaheap_pool_create_with(const numaheap_pool_options_t *options, size_t size);
+
+/* Ends a pool, or does nothing with NULL. Its buffers, pointers and streams stay valid. */
 void numaheap_pool_destroy(numaheap_pool *pool);
+
+/* Pins now, so that this much is free in one piece, which does not decay. Returns 0. */
+int numaheap_pool_reserve(numaheap_pool *pool, size_t bytes);
+
+/* Unpins what is free. With a GPU, that waits for the work that has been queued. */
+void numaheap_pool_trim(numaheap_pool *pool);
+
+/* 1 if kernels on the pool's GPU can use its memory through the host's pointers, and otherwise 0. */
+int numaheap_pool_is_device_accessible(const numaheap_pool *pool);
+
+typedef struct numaheap_pool_stats_t {
+    uint64_t pinned;  /* Bytes that are pinned: in use, pending or free. */
+    uint64_t in_use;  /* Bytes that the program holds, as rounded up. */
+    uint64_t hits;    /* Allocations served from memory that was pinned already. */
+    uint64_t misses;  /* Allocations that had to pin memory. */
+    uint64_t pending; /* Bytes that have been freed, and wait for a GPU. */
+    uint64_t waits;   /* Allocations that waited for others to be freed. */
+} numaheap_pool_stats_t;
+
+/* Reads a pool's figures. Returns 0. */
+int numaheap_pool_stats(const numaheap_pool *pool, numaheap_pool_stats_t *stats, size_t size);
+
+/* -- Buffers -- */
 
 /* Takes a buffer, which holds zeroes or whatever an earlier one left there. It is aligned to 256
  * bytes, and to a page if it is that long. ENOMEM: the pool's maximum, RLIMIT_MEMLOCK or RAM is in
- * the way. EPERM: the pool is the parent process's. EIO: the driver failed. */
+ * the way. */
 numaheap_buffer *numaheap_pool_alloc(numaheap_pool *pool, size_t size);
+
+/* The same, but at a limit it waits for others to be freed, unless the time-out is zero.
+ * ETIMEDOUT: too few were. ENOMEM: no wait could help. */
+numaheap_buffer *numaheap_pool_alloc_timeout(numaheap_pool *pool, size_t size, int64_t timeout_ms);
 
 /* A buffer's bytes, and how many were asked for. */
 void *numaheap_buffer_data(const numaheap_buffer *buffer);
 size_t numaheap_buffer_size(const numaheap_buffer *buffer);
 
-/* Returns a buffer to its pool, or does nothing with NULL. It can be reused at once, so wait first
- * for any device that is still copying it. */
+/* Returns a buffer to its pool, or does nothing with NULL. It does not wait. A pool with a GPU hands
+ * the memory out again only when all the work queued before this call is done, on any stream. */
 void numaheap_buffer_free(numaheap_buffer *buffer);
 
-/* Unpins what is free. */
-void numaheap_pool_trim(numaheap_pool *pool);
+/* The same for a buffer that no device will touch again, and that can be reused at once. */
+void numaheap_buffer_free_now(numaheap_buffer *buffer);
 
-typedef struct numaheap_pool_stats_t {
-    uint64_t pinned; /* Bytes that are pinned, in use or free. */
-    uint64_t in_use; /* Bytes that buffers hold, as rounded up. */
-    uint64_t hits;   /* Allocations served from memory that was pinned already. */
-    uint64_t misses; /* Allocations that had to pin memory. */
-} numaheap_pool_stats_t;
+/* -- Plain pointers, in place of cudaHostAlloc and cudaFreeHost -- */
 
-/* Reads a pool's figures. Returns 0. */
-int numaheap_pool_stats(const numaheap_pool *pool, numaheap_pool_stats_t *stats, size_t size);
+/* As numaheap_pool_alloc and numaheap_pool_alloc_timeout. EINVAL: the alignment is no power of two. */
+void *numaheap_pinned_alloc(numaheap_pool *pool, size_t size);
+void *numaheap_pinned_aligned_alloc(numaheap_pool *pool, size_t alignment, size_t size, int64_t timeout_ms);
+
+/* As numaheap_buffer_free and numaheap_buffer_free_now. They return 0, also for NULL.
+ * EINVAL: the pointer is not from the two functions above, or has been freed. */
+int numaheap_pinned_free(void *pointer);
+int numaheap_pinned_free_now(void *pointer);
+
+/* As numaheap_stream_free below, on a cudaStream_t that may be destroyed as soon as this returns. */
+int numaheap_pinned_free_async(numaheap_pool *pool, void *pointer, void *cuda_stream);
+
+/* -- Streams --
+ *
+ * A cuda_stream is a cudaStream_t or CUstream of any GPU's primary context. NULL, which is always the
+ * legacy stream, and cudaStreamPerThread refer to this thread's current GPU.
+ * EINVAL: the pool has no GPU. EBUSY: the stream is being captured into a graph. */
+
+/* Joins a stream to a pool. Keep the result, and destroy it before the stream. One that was made from
+ * cudaStreamPerThread takes work on this thread only. */
+numaheap_stream *numaheap_stream_create(numaheap_pool *pool, void *cuda_stream);
+
+/* It does not wait, and does nothing with NULL. */
+void numaheap_stream_destroy(numaheap_stream *stream);
+
+/* Gives a buffer or a pointer back once the work now on the stream is done, and does not wait for
+ * that. Returns 0. After EBUSY or EIO it has been given up all the same, and is reused when safe. */
+int numaheap_stream_release(numaheap_stream *stream, numaheap_buffer *buffer);
+int numaheap_stream_free(numaheap_stream *stream, void *pointer);
+
+/* Copies any host memory to or from a device, in the stream's order, through a bounce buffer from the
+ * pool. They return 0: an upload once `host` may be changed, a download once `host` is full. */
+int numaheap_stream_upload(numaheap_stream *stream, void *device, const void *host, size_t size);
+int numaheap_stream_download(numaheap_stream *stream, void *host, const void *device, size_t size);
 
 #ifdef __cplusplus
 }

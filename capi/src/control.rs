@@ -5,27 +5,8 @@ use crate::error::Failure;
 use core::ffi::{c_int, c_void};
 use heap::OnNode;
 use libc::{EINVAL, ENOENT, ENOMEM};
-
-/// Fills a caller's structure of `size` bytes with as many `figures` as it has room for, and the
-/// rest of it with zeroes. So it does not matter which of header and library is the newer.
-///
-/// # Safety
-/// `out` is null, or points to `size` bytes that may be written.
-pub unsafe fn report(figures: &[u64], out: *mut u8, size: usize) -> Result<(), Failure> {
-    if out.is_null() {
-        return Err(Failure::new(EINVAL, "the structure to fill is NULL"));
-    }
-    // SAFETY: as the caller promises.
-    unsafe {
-        out.write_bytes(0, size);
-        out.copy_from_nonoverlapping(figures.as_ptr().cast(), size.min(size_of_val(figures)));
-    }
-    Ok(())
-}
-
-pub fn status(result: Result<(), Failure>) -> c_int {
-    result.map_or_else(Failure::minus_one, |()| 0)
-}
+use pool::arguments::{node_number, report};
+use pool::error::status;
 
 /// The fields of `numaheap_stats_t`, in its order. New ones go at the end.
 macro_rules! figures {
@@ -72,10 +53,6 @@ extern "C" fn numaheap_node_of(address: *const c_void) -> c_int {
     let unknown = "the page is not in RAM, or the kernel will not say where";
     heap::node_of(address)
         .map_or_else(|| Failure::new(ENOENT, unknown).minus_one(), |it| it as c_int)
-}
-
-pub fn node_number(node: c_int) -> Result<u32, Failure> {
-    node.try_into().map_err(|_| Failure::new(EINVAL, format_args!("node {node} is negative")))
 }
 
 fn on_node(node: c_int) -> Result<OnNode, Failure> {

@@ -6,7 +6,9 @@
 //! | `operators` | C++'s `new` and `delete` |
 //! | `runtime` | Finds the program's C++ library, for the new-handler and `bad_alloc` |
 //! | `process` | What is arranged as the library is loaded |
-//! | `control`, `pool`, `error` | `include/numaheap.h`, which documents their functions |
+//! | `control` | The heap's part of `include/numaheap.h`, which documents its functions |
+//!
+//! The crate `pool` has the header's other part.
 //!
 //! Another library can take the place of any exported function, so none is called by its name here.
 
@@ -16,7 +18,6 @@ mod control;
 mod error;
 mod malloc;
 mod operators;
-mod pool;
 mod process;
 mod runtime;
 

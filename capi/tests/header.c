@@ -1,4 +1,4 @@
-/* The functions of numaheap.h. Built as C99 and as C++. */
+/* The heap's functions of numaheap.h. Built as C99 and as C++. */
 
 #include <numaheap.h>
 
@@ -68,64 +68,11 @@ static void blocks_lie_on_their_node(void) {
     CHECK_FAILS(numaheap_alloc_on_node(SIZE_MAX, node), NULL, ENOMEM);
 }
 
-/* The kernel's account of what is pinned. */
-static size_t locked(void) {
-    char line[256];
-    size_t kibibytes = 0;
-    FILE *file = fopen("/proc/self/status", "r");
-    while (fgets(line, sizeof line, file)) sscanf(line, "VmLck: %zu", &kibibytes);
-    fclose(file);
-    return kibibytes * KIB;
-}
-
-static void a_pool_pins_reuses_and_unpins(void) {
-    numaheap_pool *pool = numaheap_pool_create(4 * MIB, NUMAHEAP_ANY_NODE, NUMAHEAP_NO_GPU);
-    CHECK(pool && locked() == 0);
-    numaheap_buffer *buffer = numaheap_pool_alloc(pool, MIB);
-    CHECK(buffer && numaheap_buffer_size(buffer) == MIB && locked() >= MIB);
-    CHECK(is_aligned(numaheap_buffer_data(buffer), 4096));
-    numaheap_buffer_free(buffer);
-    CHECK((buffer = numaheap_pool_alloc(pool, MIB)));
-
-    numaheap_pool_stats_t figures;
-    CHECK(numaheap_pool_stats(pool, &figures, sizeof figures) == 0);
-    CHECK(figures.pinned == locked() && figures.in_use == MIB && figures.hits == 1 && figures.misses == 1);
-    CHECK_FAILS(numaheap_pool_alloc(pool, 5 * MIB), NULL, ENOMEM);
-    CHECK_FAILS(numaheap_pool_alloc(pool, SIZE_MAX), NULL, ENOMEM);
-
-    pid_t child = fork();
-    if (child == 0) {
-        CHECK_FAILS(numaheap_pool_alloc(pool, 8), NULL, EPERM);
-        numaheap_buffer_free(buffer);
-        _exit(0);
-    }
-    CHECK(ends_well(child));
-
-    numaheap_buffer_free(buffer);
-    numaheap_pool_trim(pool);
-    CHECK(locked() == 0 && (buffer = numaheap_pool_alloc(pool, 100)));
-    numaheap_pool_destroy(pool);
-    memset(numaheap_buffer_data(buffer), 1, 100);
-    numaheap_buffer_free(buffer);
-    CHECK(locked() == 0);
-}
-
-static void a_pool_refuses_nonsense(void) {
-    CHECK_FAILS(numaheap_pool_create(0, 999, NUMAHEAP_NO_GPU), NULL, EINVAL);
-    CHECK_FAILS(numaheap_pool_create(0, NUMAHEAP_ANY_NODE, -2), NULL, EINVAL);
-    CHECK_FAILS(numaheap_pool_create(0, NUMAHEAP_ANY_NODE, 999), NULL, ENODEV);
-    CHECK_FAILS(numaheap_pool_alloc(NULL, 8), NULL, EINVAL);
-    numaheap_buffer_free(NULL);
-    numaheap_pool_destroy(NULL);
-}
-
 int main(void) {
     CHECK(is_ours("malloc") && *numaheap_last_error() == '\0');
     stats_follow_the_program();
     older_and_newer_headers_work();
     reserved_memory_stays_until_trimmed();
     blocks_lie_on_their_node();
-    a_pool_pins_reuses_and_unpins();
-    a_pool_refuses_nonsense();
     return 0;
 }

@@ -1,0 +1,8 @@
+//! How the library is linked.
+
+fn main() {
+    if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|system| system == "linux") {
+        // Its threads and fork handlers outlive any `dlclose`.
+        println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnumaheap_pool.so,-z,nodelete");
+    }
+}
