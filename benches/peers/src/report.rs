@@ -88,10 +88,8 @@ fn means(results: &Results, setting: Setting) -> Vec<Vec<String>> {
         let work = format!("{work} ({}), {setting}", rows.len());
         line(label, &work, "", |name| geometric_mean(&rows, |row| figure(row, name)).map(ratio))
     };
-    let groups: [(_, fn(Group) -> bool); 2] = [
-        ("small and medium", |group| matches!(group, Group::Small | Group::Medium)),
-        ("real crates", |group| group == Group::Real),
-    ];
+    let synthetic: fn(Group) -> bool = |group| matches!(group, Group::Small | Group::Medium);
+    let groups = [("small and medium", synthetic), ("real crates", |group| group == Group::Real)];
     let lines = groups.into_iter().flat_map(|(work, groups)| {
         [
             mean("mean time / the best peer's", work, groups, |r, e| r.to_best(e, peers())),
