@@ -14,6 +14,7 @@ mod pinned {
     }
     pub mod error;
     pub mod lanes {
+        pub mod closing;
         pub mod inbox;
         pub mod lane;
         pub mod quarantine;
@@ -28,7 +29,7 @@ mod pinned {
 }
 
 mod sync {
-    pub use loom::sync::atomic::{AtomicBool, AtomicUsize};
+    pub use loom::sync::atomic::{AtomicBool, AtomicUsize, fence};
     pub use loom::sync::{Mutex, MutexGuard};
     use std::sync::atomic::Ordering::{self, SeqCst};
 
@@ -140,6 +141,7 @@ use loom::thread;
 use pinned::backend::{Event, Stream, StreamId};
 use pinned::cuda::gate::Gate;
 use pinned::error::{Error, ErrorKind};
+use pinned::lanes::closing::Closing;
 use pinned::lanes::lane::{Item, Lane};
 use pinned::lanes::quarantine::Quarantine;
 use pinned::lanes::routes::{Reach, Routes};
@@ -425,6 +427,21 @@ fn a_block_that_cannot_be_sealed_leaves_once_by_its_lane_or_by_the_quarantine() 
         quarantine.discharge(quarantine.take_all(), |blocks| fenced = values(blocks));
         assert_eq!(sorted([device.reclaim(&route.lane), fenced]), [1, 2]);
         assert_eq!(route.lane.pending() + quarantine.bytes(), 0);
+    });
+}
+
+#[test]
+fn a_block_that_is_dropped_as_its_pool_closes_is_noticed() {
+    model(|| {
+        let shared = Arc::new((Closing::default(), Quarantine::new()));
+        let theirs = shared.clone();
+        let dropper = thread::spawn(move || {
+            theirs.1.admit(Block::new(1));
+            theirs.0.is_closed()
+        });
+        shared.0.close();
+        let is_found = shared.1.bytes() == 1 && values(shared.1.take_all()) == [1];
+        assert!(dropper.join().unwrap() || is_found);
     });
 }
 

@@ -1,7 +1,7 @@
 //! What the protocols synchronise with. The loom models supply their own under this name.
 
 pub use crossbeam_epoch as epoch;
-pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, fence};
 pub use std::sync::{Mutex, MutexGuard};
 
 /// Acts as a full fence towards a thread that runs [`heavy_fence`], and costs no instruction.

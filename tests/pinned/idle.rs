@@ -3,7 +3,11 @@
 use crate::device::Driver;
 use crate::support::*;
 use numaheap::pinned::PinnedPool;
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
+use std::{ptr, thread};
 
 const BRIEF: Duration = Duration::from_millis(60);
 
@@ -48,4 +52,59 @@ fn a_back_ends_pool_decays_only_if_asked_and_by_whole_regions() {
     eventually(|| asked.pinned() == 2 * MIB);
     assert_eq!(unasked.pinned(), 6 * MIB);
     asked.assert_sound();
+}
+
+/// Runs `work` in a child that has a `/proc/meminfo` of its own, and a function that sets how many
+/// mebibytes of its 8 GiB that calls available.
+fn with_own_meminfo(work: impl FnOnce(&dyn Fn(usize))) {
+    let path = std::env::temp_dir().join(format!("numaheap-meminfo-{:?}", thread::current().id()));
+    let path = path.with_extension(std::process::id().to_string());
+    let file = File::create(&path).unwrap();
+    let set = |available: usize| {
+        let text = format!("MemTotal: 8388608 kB\nMemAvailable: {:9} kB\n", available * KIB);
+        file.write_all_at(text.as_bytes(), 0).unwrap();
+    };
+    set(4096);
+    let (source, none) = (CString::new(path.to_str().unwrap()).unwrap(), ptr::null());
+    in_child(|| {
+        // SAFETY: the calls change only what this child sees, and read only the strings.
+        let is_own = unsafe {
+            libc::unshare(libc::CLONE_NEWNS) == 0
+                && libc::mount(
+                    none,
+                    c"/".as_ptr(),
+                    none,
+                    libc::MS_REC | libc::MS_PRIVATE,
+                    none.cast(),
+                ) == 0
+                && libc::mount(
+                    source.as_ptr(),
+                    c"/proc/meminfo".as_ptr(),
+                    none,
+                    libc::MS_BIND,
+                    none.cast(),
+                ) == 0
+        };
+        if is_own { work(&set) } else { skipped("needs a mount namespace") }
+    });
+    fs::remove_file(path).unwrap();
+}
+
+#[test]
+fn every_pool_yields_in_a_shortage_even_its_reserve() {
+    let Some(_turn) = may_lock(8 * MIB) else { return };
+    with_own_meminfo(|set_available| {
+        let driver = Driver::with_fence();
+        let builders = [PinnedPool::builder().decay(Duration::MAX), driver.builder()];
+        let pools = builders.map(|builder| builder.build().unwrap());
+        let _held = pools.each_ref().map(|pool| pool.alloc(2 * MIB).unwrap());
+        for pool in &pools {
+            pool.reserve(6 * MIB).unwrap();
+            drop(pool.alloc(KIB));
+        }
+        assert_eq!([locked(), driver.pinned()], [8 * MIB; 2]);
+        set_available(100);
+        eventually(|| [locked(), driver.pinned()] == [2 * MIB; 2]);
+        driver.assert_sound();
+    });
 }

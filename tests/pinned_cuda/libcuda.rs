@@ -454,6 +454,10 @@ calls! { driver;
         assert!(awaited.into_iter().all(|point| driver.run(point)), "not simulated behind a stall");
         free(start)
     }
+    // cudarc refers to these three, which matters where it is linked to the driver.
+    fn cuMemAlloc_v2(address: *mut usize, len: usize) { *address = calloc(1, len) }
+    fn cuMemFree_v2(address: usize) { free(address) }
+    fn cuCtxDestroy_v2(context: usize) { Err(INVALID_CONTEXT)? }
     fn cuMemAllocAsync(address: *mut usize, len: usize, handle: usize) { *address = calloc(1, len) }
     fn cuMemFreeAsync(address: usize, handle: usize) { driver.queue(handle, Work::Free(address))? }
     fn cuMemsetD8Async(to: usize, value: u8, len: usize, handle: usize) {

@@ -96,7 +96,15 @@ fn tightest(figure: fn(Headroom) -> usize) -> usize {
 /// The nodes that this thread can take memory from.
 fn usable_nodes() -> NodeSet {
     let nodes = Topology::SYSTEM.with_memory();
-    numa::allowed_nodes().map_or(nodes, |allowed| nodes.intersection(&allowed))
+    let allowed = only_node().is_none().then(numa::allowed_nodes).and_then(Result::ok);
+    allowed.map_or(nodes, |allowed| nodes.intersection(&allowed))
+}
+
+/// The machine's node, if it has only one with memory. There is then nothing to place, and the pool
+/// makes no call about policies, which hardened services are killed for.
+fn only_node() -> Option<u32> {
+    let nodes = Topology::SYSTEM.with_memory();
+    (nodes.len() <= 1).then(|| nodes.first().unwrap_or(0))
 }
 
 /// Fails unless memory can be had from `node`.
@@ -111,6 +119,9 @@ pub fn check_node(node: u32) -> Result<(), Error> {
 
 /// The node for a region near a device, or else near this thread; none if `numactl` has named some.
 pub fn node_near(device: Option<u32>) -> Option<u32> {
+    if let Some(node) = only_node() {
+        return Some(node);
+    }
     let device = match numa::inherited_policy().unwrap_or(Policy::Default) {
         Policy::Default => device,
         // The threads that prefault the region may run anywhere, so this too needs a node.
@@ -140,7 +151,7 @@ impl Mapping {
         let extent = memory::map_aligned(len, huge.unwrap_or_else(page_size))
             .map_err(|errno| refused(&format!("map {} (see `ulimit -v`)", Bytes(len)), errno))?;
         // A refusal of either hint costs speed only.
-        if let Some(node) = node {
+        if let Some(node) = node.filter(|_| only_node().is_none()) {
             let mut nodes = NodeSet::EMPTY;
             nodes.insert(node);
             let _ = numa::place(extent, &Policy::Prefer(nodes));
@@ -171,9 +182,9 @@ impl Mapping {
         self.extent.start..self.extent.end()
     }
 
-    /// The node of the first page, once that is resident. A kernel without NUMA has only node 0.
+    /// The node of the first page, once that is resident.
     pub fn node(&self) -> Option<u32> {
-        numa::node_of_page(self.extent.start).ok()?.map(|node| node.0)
+        only_node().or_else(|| numa::node_of_page(self.extent.start).ok()?.map(|node| node.0))
     }
 
     /// Faults every page in, on up to `threads` threads.

@@ -86,6 +86,7 @@ fn failed(error: DriverError) -> Error {
 /// Makes `stream` wait for the copies that conflict with its own, and returns the guard for that.
 fn track<'a>(block: &'a Block, stream: &CudaStream, writes: bool) -> Result<SyncOnDrop<'a>, Error> {
     driver::start()?;
+    driver::watch_exit();
     let inside = Inside::relaxed(stream.context())?;
     let (id, handle, marks) = (inside.identify(stream)?, stream.cu_stream(), block.uses.marks());
     let conflicts =
@@ -109,6 +110,8 @@ fn track<'a>(block: &'a Block, stream: &CudaStream, writes: bool) -> Result<Sync
     let mark = block.uses.note(id, &mark, writes);
     // SAFETY: the block keeps the mark until it is borrowed exclusively, and so for all of `'a`.
     let latest = Latest::of(unsafe { &*Arc::as_ptr(&mark) }).expect("a held buffer has our marks");
+    // An error that cudarc has kept from an earlier guard would make this one skip its event.
+    let _ = latest.recorder.0.context().check_err();
     Ok(SyncOnDrop::Record(Some((&latest.of_cudarc.0, &latest.of_cudarc.1))))
 }
 

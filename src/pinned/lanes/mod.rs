@@ -1,5 +1,6 @@
 //! Where blocks wait for a device. These protocols know nothing of the pool.
 
+pub mod closing;
 mod inbox;
 pub mod lane;
 pub mod quarantine;

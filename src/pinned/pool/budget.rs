@@ -13,7 +13,7 @@ use crate::pinned::sync::lock;
 use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Sizes that differ by less than one part in this many have no need of a region each.
 const NEARLY_EQUAL: usize = 8;
@@ -54,7 +54,7 @@ impl Central {
     /// Acts on there being more that can be allocated or unpinned.
     pub fn note_free<'a>(&'a self, state: Locked<'a>) {
         self.announce(&state);
-        if self.pinner.is_mlock && self.closed.load(SeqCst) {
+        if self.pinner.is_mlock && self.closing.is_closed() {
             self.unpin_spare(state);
         }
     }

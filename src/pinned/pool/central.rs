@@ -11,13 +11,14 @@ use super::stats::{Ledger, PoolStats};
 use crate::pinned::backend::host;
 use crate::pinned::backend::region::{Pinner, Region};
 use crate::pinned::error::{Error, bail};
+use crate::pinned::lanes::closing::Closing;
 use crate::pinned::lanes::quarantine::Quarantine;
 use crate::pinned::lanes::routes::Routes;
 use crate::pinned::sync::{Mutex, MutexGuard, lock};
 use std::any::Any;
 use std::mem;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -54,7 +55,7 @@ pub struct Central {
     /// What the layers above keep for as long as the back end.
     pub belongings: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
     /// Set once every handle to the pool has been dropped.
-    pub closed: AtomicBool,
+    pub closing: Closing,
     pub state: Mutex<State>,
     /// Signalled when the free space or the budget changes, and when a fence ends.
     changed: Condvar,
@@ -160,7 +161,7 @@ impl Central {
             ledger: Ledger::default(),
             pinner,
             belongings: Mutex::default(),
-            closed: AtomicBool::new(false),
+            closing: Closing::default(),
             state: Mutex::new(State {
                 space: Space::new(limits.page),
                 budget: Budget::default(),
@@ -193,7 +194,7 @@ impl Central {
     /// Adds a thread's cache, unless the pool has been dropped.
     pub fn enrol(&self, cache: &Arc<Cache>) -> bool {
         let mut state = lock(&self.state);
-        let open = !self.closed.load(SeqCst);
+        let open = !self.closing.is_closed();
         if open {
             state.raid(false);
             state.caches.push(cache.clone());

@@ -9,8 +9,6 @@ use crate::pinned::lanes::routes::Reach;
 use crate::pinned::sync::lock;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
 use std::time::Duration;
 
 impl Central {
@@ -29,8 +27,7 @@ impl Central {
 
     /// Runs when the last handle is dropped.
     pub fn close(self: &Arc<Self>) {
-        self.closed.store(true, SeqCst);
-        fence(SeqCst);
+        self.closing.close();
         let mut state = lock(&self.state);
         if let Upkeep::Running(thread) = &state.upkeep {
             thread.unpark();
@@ -60,9 +57,7 @@ impl Central {
 
     /// Sees to blocks that wait for a device when nobody will allocate, and so look, again.
     pub fn drain_if_closed(self: &Arc<Self>) {
-        // With the fence in `close`: either that finds the caller's block, or this finds it closed.
-        fence(SeqCst);
-        if !self.closed.load(SeqCst) || self.pending() == 0 {
+        if !self.closing.is_closed() || self.pending() == 0 {
             return;
         }
         let pool = self.clone();

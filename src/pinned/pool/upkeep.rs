@@ -10,7 +10,6 @@ use crate::pinned::backend::host;
 use crate::pinned::lanes::routes::Reach;
 use crate::pinned::sync::lock;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -38,7 +37,7 @@ impl Central {
         let mut state = lock(&self.state);
         state.upkeep = Upkeep::Running(thread::current());
         let (mut decay, mut looked) = (Decay::new(time, state.space.total()), Instant::now());
-        while !self.closed.load(SeqCst) && state.space.total() + state.budget.in_transit > 0 {
+        while !self.closing.is_closed() && state.space.total() + state.budget.in_transit > 0 {
             drop(state);
             thread::park_timeout(decay.period.clamp(INTERVALS[0], INTERVALS[1]));
             let (step, is_short) = (looked.elapsed(), host::is_short());
@@ -47,7 +46,7 @@ impl Central {
             state.budget.is_short = is_short;
             let peak = state.space.take_peak();
             let needed = decay.advance(step, peak).filter(|_| time != Duration::MAX);
-            if self.closed.load(SeqCst) || (needed.is_none() && !is_short) {
+            if self.closing.is_closed() || (needed.is_none() && !is_short) {
                 continue;
             }
             let used = state.space.total() - state.space.free();
@@ -87,7 +86,9 @@ impl Central {
         drop(state);
         self.reclaim(Reach::Sealable, Duration::ZERO);
         let mut state = lock(&self.state);
-        if self.quarantine.bytes() >= WORTH_A_FENCE {
+        // Even a small block can be all that keeps a large region pinned.
+        let held = self.quarantine.bytes();
+        if held > 0 && held + state.space.free() >= WORTH_A_FENCE {
             state = self.start_fence(state);
         }
         state.raid(true);
