@@ -142,7 +142,8 @@ use pinned::backend::{Event, Stream, StreamId};
 use pinned::cuda::gate::Gate;
 use pinned::error::{Error, ErrorKind};
 use pinned::lanes::closing::Closing;
-use pinned::lanes::lane::{Item, Lane};
+use pinned::lanes::inbox::{Item, Link};
+use pinned::lanes::lane::Lane;
 use pinned::lanes::quarantine::Quarantine;
 use pinned::lanes::routes::{Reach, Routes};
 use pinned::lanes::{inbox, table};
@@ -159,14 +160,14 @@ fn model(run: impl Fn() + Send + Sync + 'static) {
 }
 
 /// A block. Loom objects if two threads reach its contents with no ordering between them.
-struct Block(UnsafeCell<usize>);
+struct Block(UnsafeCell<usize>, Link<Self>);
 
 // SAFETY: loom checks every access.
 unsafe impl Send for Block {}
 
 impl Block {
     fn new(value: usize) -> Box<Self> {
-        let block = Box::new(Self(UnsafeCell::new(0)));
+        let block = Box::new(Self(UnsafeCell::new(0), Link::NONE));
         // SAFETY: loom checks the access.
         block.0.with_mut(|cell| unsafe { *cell = value });
         block
@@ -178,7 +179,11 @@ impl Block {
     }
 }
 
-impl Item for Box<Block> {
+impl Item for Block {
+    fn link(&mut self) -> &mut Link<Self> {
+        &mut self.1
+    }
+
     fn bytes(&self) -> usize {
         1
     }
@@ -251,7 +256,7 @@ impl Device {
     }
 
     /// Seals and polls, and checks that the work on each block that comes out is done.
-    fn reclaim(&self, lane: &Lane<Box<Block>>) -> Vec<usize> {
+    fn reclaim(&self, lane: &Lane<Block>) -> Vec<usize> {
         let _ = lane.seal(self);
         let mut reused = Vec::new();
         lane.poll(true, |blocks| reused.extend(values(blocks)));
@@ -351,7 +356,7 @@ fn two_threads_release_on_one_stream_while_a_third_reclaims() {
 #[test]
 fn a_route_leaves_the_table_only_without_a_user_or_a_block() {
     model(|| {
-        let (routes, device) = (Arc::new(Routes::<Box<Block>>::new()), Device::new(usize::MAX));
+        let (routes, device) = (Arc::new(Routes::<Block>::new()), Device::new(usize::MAX));
         let stream: Arc<dyn Stream> = Arc::new(device.clone());
         // The route is about to be swept when its stream is joined again.
         routes.join(&stream).leave();
@@ -406,7 +411,7 @@ fn an_inbox_loses_nothing_between_two_writers_and_a_reader() {
 fn a_block_that_cannot_be_sealed_leaves_once_by_its_lane_or_by_the_quarantine() {
     model(|| {
         // The first record fails, whichever thread makes it.
-        let (routes, device) = (Arc::new(Routes::<Box<Block>>::new()), Device::new(0));
+        let (routes, device) = (Arc::new(Routes::<Block>::new()), Device::new(0));
         let quarantine = Arc::new(Quarantine::new());
         let route = routes.join(&(Arc::new(device.clone()) as _));
         route.lane.push(device.queue_work());

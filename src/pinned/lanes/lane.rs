@@ -7,7 +7,7 @@
 //!
 //! If the device fails, an item waits for a later event, or is *evicted* to wait for a fence.
 
-use super::inbox::Inbox;
+use super::inbox::{Inbox, Item};
 use crate::pinned::backend::{Event, Stream};
 use crate::pinned::error::Error;
 use crate::pinned::sync::{AtomicUsize, Mutex, lock};
@@ -21,11 +21,6 @@ pub const BATCH_ITEMS: usize = 256;
 
 /// The bytes that fill a batch, so that little memory waits for an event that is yet to come.
 pub const BATCH_BYTES: usize = 256 << 10;
-
-/// Something that waits in a lane. Dropping it must not make its memory available.
-pub trait Item: Send {
-    fn bytes(&self) -> usize;
-}
 
 /// An event, and its place among the others of its lane.
 #[derive(Clone)]
@@ -59,7 +54,7 @@ pub struct Lane<T> {
     pending: AtomicUsize,
     markers: AtomicUsize,
     /// The sealed batches, oldest event first.
-    queue: Mutex<VecDeque<(Marker, Vec<T>)>>,
+    queue: Mutex<VecDeque<(Marker, Vec<Box<T>>)>>,
 }
 
 impl<T: Item> Lane<T> {
@@ -78,7 +73,7 @@ impl<T: Item> Lane<T> {
     }
 
     /// Adds an item whose work is already queued.
-    pub fn push(&self, item: T) -> Position {
+    pub fn push(&self, item: Box<T>) -> Position {
         let weight = item.bytes().clamp(BATCH_BYTES / BATCH_ITEMS, BATCH_BYTES);
         self.pending.fetch_add(item.bytes(), Relaxed);
         self.inbox.push(item);
@@ -95,13 +90,13 @@ impl<T: Item> Lane<T> {
     }
 
     /// Hands `hold` all that has no event yet, although a device may still be using it.
-    pub fn evict(&self, hold: impl FnOnce(Vec<T>)) {
+    pub fn evict(&self, hold: impl FnOnce(Vec<Box<T>>)) {
         self.restart();
         self.hand_over(self.inbox.take_all(), hold);
     }
 
     /// Adds an item that has an event of its own.
-    pub fn push_behind(&self, marker: Marker, item: T) {
+    pub fn push_behind(&self, marker: Marker, item: Box<T>) {
         self.pending.fetch_add(item.bytes(), Relaxed);
         self.enqueue(marker, vec![item]);
     }
@@ -134,7 +129,7 @@ impl<T: Item> Lane<T> {
 
     /// Hands each finished batch to `reuse`. A batch whose event fails goes back to the inbox if
     /// somebody `can_reseal`, and otherwise stays to be asked again.
-    pub fn poll(&self, can_reseal: bool, mut reuse: impl FnMut(Vec<T>)) -> Awaiting {
+    pub fn poll(&self, can_reseal: bool, mut reuse: impl FnMut(Vec<Box<T>>)) -> Awaiting {
         let mut failed = 0;
         loop {
             let next = lock(&self.queue).get(failed).map(|(marker, _)| marker.clone());
@@ -150,17 +145,17 @@ impl<T: Item> Lane<T> {
         }
     }
 
-    fn hand_over(&self, items: Vec<T>, to: impl FnOnce(Vec<T>)) {
-        let bytes = items.iter().map(T::bytes).sum();
+    fn hand_over(&self, items: Vec<Box<T>>, to: impl FnOnce(Vec<Box<T>>)) {
+        let bytes = items.iter().map(|item| item.bytes()).sum();
         to(items);
         self.pending.fetch_sub(bytes, Release);
     }
 
-    fn reopen(&self, items: Vec<T>) {
+    fn reopen(&self, items: Vec<Box<T>>) {
         items.into_iter().for_each(|item| self.inbox.push(item));
     }
 
-    fn enqueue(&self, marker: Marker, items: Vec<T>) {
+    fn enqueue(&self, marker: Marker, items: Vec<Box<T>>) {
         let mut queue = lock(&self.queue);
         let index = queue.partition_point(|(other, _)| other.place < marker.place);
         queue.insert(index, (marker, items));
@@ -168,7 +163,7 @@ impl<T: Item> Lane<T> {
 
     /// The items behind `marker`, or none if another thread was quicker. The caller's copy of the
     /// marker keeps the event from being destroyed under the lock.
-    fn dequeue(&self, marker: &Marker) -> Vec<T> {
+    fn dequeue(&self, marker: &Marker) -> Vec<Box<T>> {
         let mut queue = lock(&self.queue);
         let index = queue.binary_search_by_key(&marker.place, |(other, _)| other.place);
         let batch = index.ok().and_then(|index| queue.remove(index));

@@ -1,7 +1,7 @@
 //! Where blocks wait for a device. These protocols know nothing of the pool.
 
 pub mod closing;
-mod inbox;
+pub mod inbox;
 pub mod lane;
 pub mod quarantine;
 pub mod routes;

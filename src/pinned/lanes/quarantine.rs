@@ -3,8 +3,7 @@
 //! Whoever clears the quarantine takes the items out first, and only then waits for all of the
 //! device's work. That wait therefore covers whatever was queued before any of them came in.
 
-use super::inbox::Inbox;
-use super::lane::Item;
+use super::inbox::{Inbox, Item};
 use crate::pinned::sync::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -24,22 +23,22 @@ impl<T: Item> Quarantine<T> {
         self.bytes.load(Acquire)
     }
 
-    pub fn admit(&self, item: T) {
+    pub fn admit(&self, item: Box<T>) {
         self.bytes.fetch_add(item.bytes(), Relaxed);
         self.inbox.push(item);
     }
 
     /// The caller must [put back](Self::put_back) or [discharge](Self::discharge) what it gets.
-    pub fn take_all(&self) -> Vec<T> {
+    pub fn take_all(&self) -> Vec<Box<T>> {
         self.inbox.take_all()
     }
 
-    pub fn put_back(&self, items: Vec<T>) {
+    pub fn put_back(&self, items: Vec<Box<T>>) {
         items.into_iter().for_each(|item| self.inbox.push(item));
     }
 
-    pub fn discharge(&self, items: Vec<T>, reuse: impl FnOnce(Vec<T>)) {
-        let bytes = items.iter().map(T::bytes).sum();
+    pub fn discharge(&self, items: Vec<Box<T>>, reuse: impl FnOnce(Vec<Box<T>>)) {
+        let bytes = items.iter().map(|item| item.bytes()).sum();
         reuse(items);
         self.bytes.fetch_sub(bytes, Release);
     }

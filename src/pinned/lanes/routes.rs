@@ -4,7 +4,8 @@
 //! table is for everyone else: a thread that is short of memory walks it, without a lock, to find
 //! buffers that the device has done with. A route leaves once it has no user and no buffer.
 
-use super::lane::{Awaiting, BATCH_BYTES, Item, Lane};
+use super::inbox::Item;
+use super::lane::{Awaiting, BATCH_BYTES, Lane};
 use super::quarantine::Quarantine;
 use super::table::Table;
 use crate::pinned::backend::{Stream, StreamId};
@@ -58,7 +59,7 @@ impl<T: Item> Route<T> {
         &self,
         reach: Reach,
         quarantine: Option<&Quarantine<T>>,
-        reuse: impl FnMut(Vec<T>),
+        reuse: impl FnMut(Vec<Box<T>>),
     ) -> Awaiting {
         let reach = if self.is_unused() { Reach::Everything } else { reach };
         let ignored = match reach {
@@ -136,7 +137,7 @@ impl<T: Item + 'static> Routes<T> {
         &self,
         reach: Reach,
         quarantine: Option<&Quarantine<T>>,
-        mut reuse: impl FnMut(Vec<T>),
+        mut reuse: impl FnMut(Vec<Box<T>>),
     ) -> Awaiting {
         let mut awaiting = Awaiting::Nothing;
         let any_finished = self.0.read(|routes| {

@@ -13,7 +13,7 @@ use crate::pinned::backend::region::{Pinner, Region};
 use crate::pinned::error::{Error, bail};
 use crate::pinned::lanes::closing::Closing;
 use crate::pinned::lanes::quarantine::Quarantine;
-use crate::pinned::lanes::routes::Routes;
+use crate::pinned::lanes::routes::{self, Routes};
 use crate::pinned::sync::{Mutex, MutexGuard, lock};
 use std::any::Any;
 use std::mem;
@@ -27,6 +27,8 @@ use std::time::{Duration, Instant};
 ///
 /// Dropping it leaks the memory, so that unwinding can never free what a copy is using.
 pub type Block = Box<Header<Central>>;
+
+pub type Route = routes::Route<Header<Central>>;
 
 pub type Cache = super::cache::Cache<Header<Central>>;
 
@@ -48,8 +50,8 @@ pub struct Central {
     pub limits: Limits,
     /// The decay time, or none if the pool may not keep a thread for its upkeep.
     pub decay: Option<Duration>,
-    pub routes: Routes<Block>,
-    pub quarantine: Quarantine<Block>,
+    pub routes: Routes<Header<Self>>,
+    pub quarantine: Quarantine<Header<Self>>,
     pub ledger: Ledger,
     pub pinner: Pinner,
     /// What the layers above keep for as long as the back end.

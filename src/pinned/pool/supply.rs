@@ -7,7 +7,6 @@ use super::fence::{EVENT_GRACE, WORTH_A_FENCE};
 use super::limits::Request;
 use super::shelf::Pushed;
 use super::size::{self, LARGEST_CACHED};
-use super::uses::Uses;
 use crate::pinned::backend::host;
 use crate::pinned::error::{Error, ErrorKind};
 use crate::pinned::lanes::routes::Reach;
@@ -191,8 +190,7 @@ impl Central {
 
     fn carve(self: &Arc<Self>, state: &mut State, size: usize) -> Option<Block> {
         let (start, region) = state.space.take(size)?;
-        let (node, pool, uses) = (region.node, self.clone(), Uses::default());
-        Some(Box::new(Header { start, size, node, pool, uses }))
+        Some(Box::new(Header::new(start, size, region.node, self.clone())))
     }
 
     /// Fills some of a stack that has run dry, so that the lock is taken once for many blocks.

@@ -3,8 +3,8 @@
 use crate::pinned::backend::{Stream, StreamId, region};
 use crate::pinned::error::Error;
 use crate::pinned::lanes::lane::Position;
-use crate::pinned::lanes::routes::{Reach, Route};
-use crate::pinned::pool::central::{Block, Central};
+use crate::pinned::lanes::routes::Reach;
+use crate::pinned::pool::central::{Block, Central, Route};
 use crate::pinned::pool::{PinnedBuf, PinnedPool, local};
 use std::any::Any;
 use std::sync::{Arc, OnceLock};
@@ -31,7 +31,7 @@ pub struct PinnedStream {
 /// One user's hold on a stream's route in one pool.
 pub(in crate::pinned) struct Seat {
     pub pool: Arc<Central>,
-    pub route: Arc<Route<Block>>,
+    pub route: Arc<Route>,
 }
 
 impl Seat {
