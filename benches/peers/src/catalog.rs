@@ -225,7 +225,8 @@ impl Workload {
     pub fn bytes_needed(&self, threads: usize) -> usize {
         let mebibytes = match self.name {
             "idle" => 2250,
-            "chunks" | "paced" | "taken-first" | "thin-then-dense" | "survivors" => 1280,
+            "chunks" | "paced" | "taken-first" | "survivors" => 1280,
+            "thin-then-dense" => 3200,
             "regrow" => 768,
             "buffers" => 1152 * threads,
             "growing" | "aged" | "rayon" => 256 * threads,
