@@ -20,7 +20,7 @@ const OVERSUBSCRIPTION: usize = 4;
 const MAX_THREADS: usize = 4096;
 
 /// With these the manual's set takes about ten minutes on two cores.
-const MANUAL_ROUNDS: Rounds = Rounds { most: 5, budget: Some(1.5) };
+const MANUAL_ROUNDS: Rounds = Rounds { most: 5, budget: Some(1.0) };
 
 /// Builds a program for each allocator, runs the workloads on them in turns, and prints the results.
 /// Lists are separated by commas.

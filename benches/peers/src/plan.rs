@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use crate::catalog::{ENTRANTS, Entrant, Group, WORKLOADS, Workload};
+use crate::catalog::{ENTRANTS, Entrant, Group, OURS, WORKLOADS, Workload};
 use crate::job::{Job, Killed, Sample};
 use crate::machine;
 use crate::programs::{Lto, Program};
@@ -71,8 +71,17 @@ pub fn for_the_manual() -> Vec<Contest> {
 #[derive(Clone, Copy)]
 pub struct Rounds {
     pub most: usize,
-    /// The seconds after which an entrant starts no further round.
+    /// The seconds that an entrant other than numaheap may take, once it has run twice.
     pub budget: Option<f64>,
+}
+
+impl Rounds {
+    /// Whether runs that took these seconds have used up the budget. Each counts as the quickest, so
+    /// that a stall of the machine does not leave a fast entrant with a slow sample alone.
+    fn are_spent(self, runs: &[f64]) -> bool {
+        let quickest = runs.iter().copied().fold(f64::INFINITY, f64::min);
+        runs.len() >= 2 && self.budget.is_some_and(|budget| quickest * runs.len() as f64 >= budget)
+    }
 }
 
 impl Contest {
@@ -138,15 +147,15 @@ impl Contest {
         let bytes = self.workload.bytes_needed(threads.min(machine::cores()));
         let mut order = self.entrants.clone();
         let mut samples = Vec::new();
-        let mut spent = BTreeMap::new();
+        let mut durations = BTreeMap::new();
         for _ in 0..rounds.most {
             for entrant in order.clone() {
-                let spent = spent.entry(entrant.name).or_insert(0.0);
-                if rounds.budget.is_some_and(|budget| *spent >= budget) {
+                let runs: &mut Vec<_> = durations.entry(entrant.name).or_default();
+                if entrant.name != OURS && rounds.are_spent(runs) {
                     continue;
                 }
-                let start = Instant::now();
                 machine::warm(bytes)?;
+                let start = Instant::now();
                 match self.job(entrant, latency).run() {
                     Err(error) if error.is::<Killed>() && entrant.is_peer() && order.len() > 1 => {
                         eprintln!("{} drops out: {error}", entrant.name);
@@ -154,7 +163,7 @@ impl Contest {
                     }
                     sample => samples.push((entrant, sample?)),
                 }
-                *spent += start.elapsed().as_secs_f64();
+                runs.push(start.elapsed().as_secs_f64());
             }
             order.rotate_left(1);
         }
@@ -175,5 +184,18 @@ impl Contest {
             }));
         }
         samples.into_iter().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_entrant_runs_out_of_time_and_a_stalled_one_does_not() {
+        let rounds = Rounds { most: 5, budget: Some(1.0) };
+        assert!(rounds.are_spent(&[0.6, 0.5]));
+        assert!(!rounds.are_spent(&[9.0]) && !rounds.are_spent(&[9.0, 0.1, 0.1]));
+        assert!(!Rounds { budget: None, ..rounds }.are_spent(&[9.0, 9.0]));
     }
 }

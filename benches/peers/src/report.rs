@@ -9,7 +9,7 @@ use crate::targets::{TARGETS, Target};
 pub fn markdown(results: &Results) -> String {
     let Results { machine, runs, .. } = results;
     let budget = results.budget.map(|seconds| {
-        format!(" An entrant that has spent {seconds} s on a workload starts no further round.")
+        format!("\nAn entrant other than numaheap stops once it has run twice and for {seconds} s.")
     });
     format!(
         "# Results\n\n\

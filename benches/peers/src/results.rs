@@ -27,7 +27,7 @@ pub struct Results {
     pub machine: String,
     pub cores: usize,
     pub runs: usize,
-    /// The seconds after which an entrant started no further round of a contest.
+    /// The seconds that limited the rounds of slow entrants.
     pub budget: Option<f64>,
     pub rows: Vec<Row>,
 }
