@@ -178,10 +178,10 @@ fn the_figures_of_a_full_pool_add_up() {
     stream.upload(&vec![0_u8; MIB], &mut driver.memory(MIB).all()).unwrap();
     let _held = pool.alloc(9_633_792).unwrap();
     let message = pool.alloc(9_633_792).unwrap_err().to_string();
+    control.stall(false);
     let words = Vec::from_iter(message.split(' '));
     let figures = words.windows(2).filter(|it| it[1].starts_with("bytes"));
     let figures = Vec::from_iter(figures.map(|it| it[0].parse::<usize>().unwrap()));
     assert_eq!(figures[1], figures[2..].iter().sum(), "{message}");
     assert!(figures.len() == 6 && !figures.contains(&0), "{message}");
-    control.stall(false);
 }

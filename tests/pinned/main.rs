@@ -9,6 +9,7 @@ mod fork;
 mod idle;
 mod mlock;
 mod placement;
+mod sandbox;
 mod streams;
 mod support;
 

@@ -23,6 +23,13 @@ fn assert_undisturbed(pool: &PinnedPool, len: usize, count: usize, run: impl FnO
     assert!(buffers.iter().all(|buffer| **buffer == *vec![1; len]), "a copy arrived late");
 }
 
+/// A buffer of 1 KiB with `byte` all through it.
+fn filled(pool: &PinnedPool, byte: u8) -> PinnedBuf {
+    let mut buffer = pool.alloc(KIB).unwrap();
+    buffer.fill(byte);
+    buffer
+}
+
 #[test]
 fn a_dropped_buffer_is_not_handed_out_under_a_copy_on_any_gpu() {
     simulated(&[], || {
@@ -169,22 +176,20 @@ fn a_foreign_stream_may_be_destroyed_and_its_handle_reused_with_work_pending() {
             let ((gpu, pool), owner) = (gpu_and_pool(), Cuda::new(device).unwrap());
             let streams = ForeignStreams::new(&pool, &gpu).unwrap();
             // cudarc waits for the device whenever it makes its only stream.
-            let (_idle, old) = (new_stream(&owner), new_stream(&owner));
+            let (idle, old) = (new_stream(&owner), new_stream(&owner));
             let (handle, stalled) = (old.cu_stream(), stall(&old));
-            let mut buffer = pool.alloc(KIB).unwrap();
-            download_unseen(&old, &mut buffer);
+            let buffer = filled(&pool, 1);
+            let mut device = idle.alloc_zeros::<u8>(KIB).unwrap();
+            old.memcpy_htod(&buffer[..], &mut device).unwrap();
             // SAFETY: the handle is that of a live stream during each call.
             let release = |buffer| unsafe { streams.release(buffer, handle) }.unwrap();
             release(buffer);
             drop(old);
             let new = new_stream(&owner);
             assert_eq!(new.cu_stream(), handle);
-            (0..1000).for_each(|_| release(pool.alloc(KIB).unwrap()));
-            assert_undisturbed(&pool, KIB, 1000, || {
-                drop(stalled);
-                owner.context().synchronize().unwrap();
-            });
-            drop(new);
+            (0..1000).for_each(|_| release(filled(&pool, 2)));
+            drop((stalled, new));
+            assert!(idle.clone_dtoh(&device).unwrap() == [1; KIB]);
             pool.trim();
             assert_eq!(pool.stats().pinned, 0);
         }
@@ -201,14 +206,12 @@ fn a_foreign_default_stream_is_that_of_the_callers_gpu() {
         gpu.context().bind_to_thread().unwrap();
         release(pool.alloc(KIB).unwrap());
         let theirs = other.context().default_stream();
-        let (mut buffer, stalled) = (pool.alloc(KIB).unwrap(), stall(&theirs));
-        download_unseen(&theirs, &mut buffer);
+        let (buffer, stalled) = (filled(&pool, 1), stall(&theirs));
+        let device = theirs.clone_htod(&buffer[..]).unwrap();
         release(buffer);
         gpu.context().bind_to_thread().unwrap();
-        (0..1000).for_each(|_| release(pool.alloc(KIB).unwrap()));
-        assert_undisturbed(&pool, KIB, 1000, || {
-            drop(stalled);
-            theirs.synchronize().unwrap();
-        });
+        (0..1000).for_each(|_| release(filled(&pool, 2)));
+        drop(stalled);
+        assert!(theirs.clone_dtoh(&device).unwrap() == [1; KIB]);
     });
 }
