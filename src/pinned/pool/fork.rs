@@ -26,7 +26,8 @@ struct Forking {
 }
 
 thread_local! {
-    static FORKING: Cell<Option<ManuallyDrop<Forking>>> = const { Cell::new(None) };
+    /// Boxed, because a library that is loaded late has little room for its threads' variables.
+    static FORKING: Cell<Option<ManuallyDrop<Box<Forking>>>> = const { Cell::new(None) };
 }
 
 pub fn watch(pool: &Arc<Central>) {
@@ -60,7 +61,7 @@ extern "C" fn before() {
         }
         locks.push(state);
     }
-    FORKING.set(Some(ManuallyDrop::new(Forking { locks, list, snapshots, pools })));
+    FORKING.set(Some(ManuallyDrop::new(Box::new(Forking { locks, list, snapshots, pools }))));
 }
 
 extern "C" fn in_parent() {

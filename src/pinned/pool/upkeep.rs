@@ -13,7 +13,8 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// The least and the most time between two looks. One look reads a few files of the kernel's.
+/// The least and the most time between two looks. Asking whether the system is short reads
+/// a few files, and is done no more often than the latter.
 const INTERVALS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(200)];
 
 impl Central {
@@ -37,13 +38,17 @@ impl Central {
         let mut state = lock(&self.state);
         state.upkeep = Upkeep::Running(thread::current());
         let (mut decay, mut looked) = (Decay::new(time, state.space.total()), Instant::now());
+        let mut asked = looked;
         while !self.closing.is_closed() && state.space.total() + state.budget.in_transit > 0 {
             drop(state);
             thread::park_timeout(decay.period.clamp(INTERVALS[0], INTERVALS[1]));
-            let (step, is_short) = (looked.elapsed(), host::is_short());
+            let step = looked.elapsed();
             looked += step;
+            let is_due = looked - asked >= INTERVALS[1];
+            let is_short = is_due && host::is_short();
+            asked = if is_due { looked } else { asked };
             state = lock(&self.state);
-            state.budget.is_short = is_short;
+            state.budget.is_short = is_short || (state.budget.is_short && !is_due);
             let peak = state.space.take_peak();
             let needed = decay.advance(step, peak).filter(|_| time != Duration::MAX);
             if self.closing.is_closed() || (needed.is_none() && !is_short) {
