@@ -4,6 +4,7 @@ use crate::device::{Call, Control, Driver, Memory};
 use crate::support::*;
 use numaheap::pinned::{Error, ErrorKind, PinnedBuf, PinnedStream};
 use std::thread;
+use std::time::Duration;
 
 /// Fills `buffer`, queues a copy of it by hand, and releases it.
 fn send(
@@ -187,5 +188,45 @@ fn a_pool_that_is_dropped_under_copies_neither_waits_nor_leaks() {
     control.stall(false);
     eventually(|| driver.pinned() == 0 && driver.live_streams_and_events() == (0, 0));
     assert_eq!(memory.contents(), [5; KIB]);
+    driver.assert_sound();
+}
+
+#[test]
+fn buffers_that_are_dropped_under_copies_on_many_threads_arrive_whole() {
+    let driver = Driver::with_fence();
+    let pool = driver.builder().max_size(3 * MIB).decay(Duration::ZERO).build().unwrap();
+    thread::scope(|scope| {
+        for seed in 0..8 {
+            let (driver, pool, mut random) = (&driver, &pool, fastrand::Rng::with_seed(seed));
+            scope.spawn(move || {
+                let control = driver.stream(0);
+                let stream = control.join(pool);
+                let send = |tag| {
+                    let len = 1 + (random.usize(..300 * KIB) >> random.u32(0..10));
+                    let (mut buffer, to) =
+                        (pool.alloc_timeout(len, FOREVER).unwrap(), driver.memory(len));
+                    buffer.fill(tag);
+                    // SAFETY: this pool holds a buffer back, whether it is released or dropped.
+                    unsafe { control.upload(&buffer, &to) };
+                    match random.u32(..50) {
+                        0 => {
+                            drop(buffer);
+                            pool.trim();
+                        }
+                        1..15 => stream.release(buffer).unwrap(),
+                        _ => drop(buffer),
+                    }
+                    (tag, to)
+                };
+                let sent = Vec::from_iter((0..150).map(send));
+                driver.synchronize();
+                assert!(
+                    sent.iter().all(|(tag, to)| to.contents() == vec![*tag; to.contents().len()])
+                );
+            });
+        }
+    });
+    drop(pool);
+    assert_eq!(driver.pinned(), 0);
     driver.assert_sound();
 }
