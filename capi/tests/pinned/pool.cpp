@@ -52,6 +52,11 @@ static void a_container_grows_in_pinned_memory() {
         for (int value = 0; value < 100; ++value) tiles.push_back({value});
         CHECK(is_aligned(tiles.data(), 8192) && tiles[99].value == 99);
         CHECK(pool.stats().in_use >= 100 * sizeof(Tile));
+        void *const small[] = {resource.allocate(8, 1024), resource.allocate(8, 1024)};
+        for (void *block : small) {
+            CHECK(is_aligned(block, 1024));
+            resource.deallocate(block, 8, 1024);
+        }
         CHECK(throws<std::bad_alloc>("maximum", [&] { tiles.reserve(2000); }));
     }
     pool.trim();
