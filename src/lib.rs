@@ -15,31 +15,34 @@
 //! The first write to fresh memory costs a page fault, a zeroed page, and locks that all threads
 //! share. numaheap pays that cost once, in bulk, on the right node, and off the worker's thread
 //! where a core is free. It then keeps the memory moving between threads without going back to the
-//! kernel. Memory is prepared and kept in proportion to recent demand, under one budget, and goes
-//! back when it has been idle for ten seconds.
+//! kernel. It does so only for memory that the program turns out to fill, in proportion to recent
+//! demand and under one budget. What has been idle for ten seconds goes back.
 //!
 //! There is one heap in a process. [`NumaHeap`] is a handle to it, [`Config`] and the `NUMAHEAP_`
 //! variables set it up, and [`stats`], [`reserve`], [`trim`] and [`node_of`] look at it and steer
 //! it. On anything but 64-bit Linux the handle uses the system allocator.
 //!
 //! # The design
-//! Each layer uses only those below it. The features lie on top, and `heap` has hooks for two of them.
+//! Each layer uses only those below it. The features lie on top.
 //!
 //! | Layer | Job |
 //! |---|---|
 //! | `heap` | Sends each call down the small or the large path; set-up, `fork`, statistics |
-//! | `helper` | A background thread for each node: prefaults ahead and gives back |
-//! | `thread` | Each thread's cache: bins of small blocks and slots of chunks |
-//! | `node` | Each node's arena: regions, coalescing runs of pages, spans of small blocks |
+//! | `helper` | A background thread, while there is work: prefaults ahead and gives back |
+//! | `supply` | The slow paths: refilling a bin, obtaining a run, reclaiming |
+//! | `cache` | What a thread holds: bins of small blocks and slots of chunks |
+//! | `spans` | Small blocks: spans with bitmaps, in shards |
+//! | `pages` | Each node's arena: regions, and coalescing runs of pages |
+//! | `process` | What is global: settings, placement, the budget, the helper's state |
 //! | `options`, `report` | The table of options; `Stats` and errors |
-//! | `policy` | Arithmetic only: size classes, first fit, marks, margins, decay |
+//! | `policy` | Arithmetic only: size classes, first fit, how to back fresh memory, decay |
 //! | `sys` | Every system call, `/sys` and `/proc` |
 //!
-//! An 8 MiB allocation first looks in its thread's slots (`thread::large`). It then asks its node's
-//! arena for the lowest resident run that fits (`node::arena`), and failing that takes the chunks
-//! that other threads hold idle (`thread::supply`). Only then does the heap grow (`node::grow`): it
-//! maps frames, binds them to the node, advises huge pages and faults them in, in that order and
-//! without stopping the threads that find resident pages.
+//! An 8 MiB allocation first looks in its thread's slots (`supply::large`). It then asks its node's
+//! arena for the lowest resident run that fits (`supply::obtain`), and failing that takes the chunks
+//! that other threads hold idle. Only then does the heap grow (`pages::grow`): on huge pages if the
+//! program has been seen to fill blocks of that size (`supply::evidence`), and otherwise on small,
+//! untouched ones, as glibc does.
 //!
 //! A small allocation pops a pointer from its thread's bin, with no atomic operation. Bins are
 //! refilled from spans, whose bitmaps lie apart from the blocks. A block of up to 4 KiB that another
@@ -64,6 +67,8 @@
 #[cfg(all(feature = "internal", target_os = "linux"))]
 #[doc(hidden)]
 mod bench;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod cache;
 #[cfg(all(feature = "checked", target_os = "linux", target_pointer_width = "64"))]
 mod checked;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
@@ -75,20 +80,28 @@ mod heap;
 mod helper;
 #[cfg(doctest)]
 mod manual;
-#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
-mod node;
 #[cfg(feature = "allocator-api2")]
 mod on_node;
 #[cfg_attr(feature = "internal", allow(missing_docs))]
 mod options;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod pages;
+#[cfg(all(feature = "pinned", target_os = "linux", not(target_pointer_width = "64")))]
+mod pages {
+    pub mod mapping;
+}
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod policy;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod process;
 mod report;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod spans;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod supply;
 #[cfg(target_os = "linux")]
 #[doc(hidden)]
 mod sys;
-#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
-mod thread;
 
 // hwloc2's copy of hwloc's object structure is right only where pointers have 64 bits.
 #[cfg(all(feature = "hwloc", target_os = "linux", target_pointer_width = "64"))]
@@ -207,6 +220,22 @@ pub fn reserve(bytes: usize) -> Result<(), Error> {
 /// Gives all free memory back to the kernel now, with what any thread has cached or reserved.
 pub fn trim() {
     heap::trim();
+}
+
+/// Runs `work` while the process has no thread of the heap's.
+///
+/// The kernel refuses a new user namespace to a process with several threads, and applies changes of
+/// credentials to the calling thread alone. Wrap such calls in this. `fork` needs no wrapping.
+///
+/// ```
+/// let status = numaheap::without_helper(|| {
+///     // unshare, setns, setuid, capset ...
+///     0
+/// });
+/// # assert_eq!(status, 0);
+/// ```
+pub fn without_helper<R>(work: impl FnOnce() -> R) -> R {
+    heap::without_helper(work)
 }
 
 /// The node on which the kernel says that the page at `pointer` lies.

@@ -4,15 +4,33 @@
 
 use crate::{Config, Error, Stats};
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// A limit that is not in force must not pass unnoticed.
+#[inline]
+fn complain_of_limit(config: &Config) {
+    static HAS_COMPLAINED: AtomicBool = AtomicBool::new(false);
+    if config.stated_limit().is_some()
+        && !HAS_COMPLAINED.load(Relaxed)
+        && !HAS_COMPLAINED.swap(true, Relaxed)
+    {
+        _ = io::stderr().write_all(
+            b"numaheap: ignoring the limit in the program's Config: it needs 64-bit Linux\n",
+        );
+    }
+}
 
 #[inline]
-pub unsafe fn allocate(layout: Layout, _: &Config) -> *mut u8 {
+pub unsafe fn allocate(layout: Layout, config: &Config) -> *mut u8 {
+    complain_of_limit(config);
     // SAFETY: the caller keeps `GlobalAlloc`'s contract.
     unsafe { System.alloc(layout) }
 }
 
 #[inline]
-pub unsafe fn allocate_zeroed(layout: Layout, _: &Config) -> *mut u8 {
+pub unsafe fn allocate_zeroed(layout: Layout, config: &Config) -> *mut u8 {
+    complain_of_limit(config);
     // SAFETY: the caller keeps `GlobalAlloc`'s contract.
     unsafe { System.alloc_zeroed(layout) }
 }
@@ -38,6 +56,10 @@ pub fn reserve(_bytes: usize) -> Result<(), Error> {
 }
 
 pub fn trim() {}
+
+pub fn without_helper<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
 
 pub fn node_of(_address: usize) -> Option<u32> {
     None

@@ -157,7 +157,7 @@ fn blocks_in_sleeping_threads_caches_are_not_live() {
         let meet = || _ = barrier.wait();
         let (before, after) = thread::scope(|scope| {
             for _ in 0..100 {
-                scope.spawn(|| [meet(), meet(), drop(filled(4, 16 * KIB)), meet(), meet()]);
+                scope.spawn(|| [meet(), meet(), drop(filled(16, KIB)), meet(), meet()]);
             }
             meet();
             let before = stats();
@@ -168,7 +168,7 @@ fn blocks_in_sleeping_threads_caches_are_not_live() {
             (before, after)
         });
         assert_near(after.live, before.live, 16 * KIB);
-        assert!(after.cached > before.cached + MIB, "{after}");
+        assert!(after.cached > before.cached + 512 * KIB, "{after}");
     });
 }
 
@@ -185,6 +185,7 @@ fn the_table_is_printed_at_exit_on_request() {
     );
     let (fallbacks, figures) = table.trim_end().rsplit_once('\n').map(|(a, b)| (b, a)).unwrap();
     assert!(fallbacks.starts_with("fallbacks"), "{table}");
+    let figures = figures.split("\ndense sizes").next().unwrap();
     assert!(figures.lines().all(|row| row.len() == figures.find('\n').unwrap()), "{table}");
     assert_eq!(alone(&[], leak).unwrap().stderr, b"");
 }
@@ -192,7 +193,7 @@ fn the_table_is_printed_at_exit_on_request() {
 #[test]
 fn a_fallback_is_named() {
     if env::var_os("STATS_CHILD").is_some() {
-        let _chunk = filled(1, 8 * MIB);
+        let _chunks = filled(2, 8 * MIB);
         assert!(stats().fallbacks().contains(&Fallback::NoHugePages));
         return assert!(stats().to_string().contains("no transparent huge pages"));
     }

@@ -6,6 +6,7 @@
 //! | `operators` | C++'s `new` and `delete` |
 //! | `runtime` | Finds the program's C++ library, for the new-handler and `bad_alloc` |
 //! | `process` | What is arranged as the library is loaded |
+//! | `alone` | `unshare`, `setuid` and the other calls that the helper makes way for |
 //! | `control` | The heap's part of `include/numaheap.h`, which documents its functions |
 //!
 //! The crate `pool` has the header's other part.
@@ -14,6 +15,7 @@
 
 #![cfg(all(target_os = "linux", target_env = "gnu", target_pointer_width = "64"))]
 
+mod alone;
 mod control;
 mod error;
 mod malloc;

@@ -2,15 +2,17 @@
 
 use super::{Checked, Misuse};
 use crate::heap;
-use crate::node::Arena;
-use crate::node::budget;
-use crate::node::giant::Giant;
-use crate::node::region::Region;
-use crate::node::settings::settings;
+use crate::pages::Arena;
+use crate::pages::direct::Direct;
+use crate::pages::region::Region;
+use crate::policy::band::Band;
 use crate::policy::class::Class;
 use crate::policy::units::{CHUNK_MAX, KIB, SMALL_MAX};
+use crate::process::budget;
+use crate::process::settings::settings;
+use crate::supply::{evidence, large};
 use crate::sys::memory::{self, Extent, pointer};
-use crate::thread::large;
+use crate::sys::pagemap::Pagemap;
 use core::alloc::Layout;
 
 /// A guard is an eighth of its block, within these bounds.
@@ -74,13 +76,16 @@ impl Block {
     ///
     /// # Safety
     /// The heap has not had the block back.
-    pub unsafe fn account(self) -> (&'static Arena, usize) {
+    pub unsafe fn account(self) -> Option<(&'static Arena, usize)> {
         let class = Class::of(self.padded());
         let bytes =
             class.map_or_else(|| large::pages_for(self.padded().size()).bytes(), Class::size);
-        let giant = class.is_none().then(|| Giant::at(self.address)?.arena()).flatten();
-        // SAFETY: a block that is no giant lies in a region.
-        (giant.unwrap_or_else(|| unsafe { Region::of(self.address) }.arena), bytes)
+        // SAFETY: the block is in our hands, and one that is no direct mapping lies in a region.
+        let arena = unsafe {
+            let direct = class.is_none().then(|| Direct::at(self.address)).flatten();
+            direct.map_or_else(|| Arena::of(Region::of(self.address)), |direct| direct.arena())
+        };
+        Some((arena?, bytes))
     }
 
     /// Hands the block back to the heap.
@@ -111,9 +116,14 @@ impl Poisoned {
     /// The block is the caller's, and its contents are not needed.
     pub unsafe fn new(block: Block) -> Self {
         let size = block.layout.size();
-        let may_be_sparse = size > CHUNK_MAX
-            || size > SMALL_MAX
-                && (settings().options.prefault == Some(false) || budget::memory_is_low());
+        let is_dense = || {
+            settings()
+                .options
+                .prefault
+                .unwrap_or_else(|| evidence::is_known_dense(Band::of(block.padded().size(), false)))
+        };
+        let may_be_sparse =
+            size > CHUNK_MAX || size > SMALL_MAX && (!is_dense() || budget::memory_is_low());
         // SAFETY: as the caller promises. Pages that cannot be discarded are locked or pooled, and
         // so paid for already.
         unsafe {
@@ -179,21 +189,15 @@ unsafe fn find_other(extent: Extent, pattern: &Pattern) -> Option<usize> {
 /// # Safety
 /// As for [`find_other`].
 unsafe fn find_written(hollow: Extent) -> Option<usize> {
-    /// How many pages one system call reports on. The report lies on the stack.
-    const BATCH: usize = 1024;
-
-    if hollow.len == 0 {
-        return None;
-    }
-    let page = settings().page_size;
-    (hollow.start..hollow.end()).step_by(BATCH * page).find_map(|start| {
-        let report = &mut [0; BATCH][..BATCH.min((hollow.end() - start) / page)];
-        if memory::residency(start, report).is_err() || *report == ZERO[..report.len()] {
-            return None;
-        }
-        let resident = report.iter().enumerate().filter(|(_, state)| *state & 1 == 1);
-        let mut pages = resident.map(|(index, _)| Extent::new(start + index * page, page));
-        // SAFETY: as the caller promises.
-        pages.find_map(|page| unsafe { find_other(page, &ZERO) })
-    })
+    let mut found = None;
+    Some(hollow).filter(|it| it.len > 0).and_then(|_| Pagemap::open())?.each(
+        hollow,
+        |extent, page| {
+            if found.is_none() && page.is_written() {
+                // SAFETY: as the caller promises.
+                found = unsafe { find_other(extent, &ZERO) };
+            }
+        },
+    );
+    found
 }

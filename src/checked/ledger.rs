@@ -6,7 +6,7 @@
 use super::block::{Block, SIZE_LIMIT};
 use super::misuse::{Call, Misuse};
 use super::{Checked, quarantine};
-use crate::node::Arena;
+use crate::pages::Arena;
 use crate::policy::units::{KIB, PAGE, REGION};
 use crate::sys::lock::{Guard, Hold, Lock};
 use crate::sys::table::{Table, Zeroable};

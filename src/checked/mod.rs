@@ -17,13 +17,11 @@ mod quarantine;
 #[allow(missing_docs, reason = "`heap::raw` documents them")]
 pub mod raw;
 
-pub use quarantine::bytes_of as quarantined_in;
-
+use crate::heap::hooks::Layer;
 use crate::heap::origin::Origin;
 use crate::options::Config;
 use crate::policy::class::Class;
 use crate::policy::units::CHUNK_MAX;
-use crate::sys::lock::Hold;
 use crate::sys::memory::pointer;
 use block::Block;
 use core::alloc::Layout;
@@ -110,6 +108,7 @@ fn allocate_from(origin: Origin, layout: Layout, zeroed: bool) -> *mut u8 {
     let Some(padded) = block::padded(layout) else {
         return null_mut();
     };
+    crate::heap::install(&LAYER);
     quarantine::patrol(padded).or_abort();
     pointer(with_all_memory(|| {
         let address = origin.allocate(padded, zeroed).addr();
@@ -178,20 +177,17 @@ unsafe fn reallocate_from(origin: Origin, address: usize, old: Layout, new: Layo
     }
 }
 
-/// Checks every guard and all poison, as at exit.
-pub fn inspect_everything() {
-    ledger::inspect().and_then(|()| quarantine::inspect()).or_abort();
-}
+static LAYER: Layer = Layer {
+    each_lock: |visit| ledger::locks().chain(quarantine::locks()).for_each(visit),
+    cached_in: quarantine::bytes_of,
+    trim,
+    at_exit: || ledger::inspect().and_then(|()| quarantine::inspect()).or_abort(),
+};
 
 /// Checks everything, and gives back what checking holds.
 pub fn trim() {
     ledger::inspect().and_then(|()| quarantine::empty()).or_abort();
     ledger::shrink();
-}
-
-/// Visits the locks that `fork` must hold.
-pub fn each_lock(visit: impl FnMut(&'static dyn Hold)) {
-    ledger::locks().chain(quarantine::locks()).for_each(visit);
 }
 
 type Checked<T> = Result<T, Misuse>;

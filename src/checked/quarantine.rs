@@ -6,8 +6,7 @@
 
 use super::Checked;
 use super::block::{Block, Poisoned};
-use crate::node::Arena;
-use crate::node::arena::ARENAS_MAX;
+use crate::pages::{ARENAS_MAX, Arena};
 use crate::policy::class::Class;
 use crate::policy::units::{CHUNK_MAX, MIB};
 use crate::sys::lock::{Hold, Lock};
@@ -77,7 +76,7 @@ impl Queue {
 impl Ward {
     fn count(&self, block: Block, change: fn(usize, usize) -> usize) {
         // SAFETY: the block is in our hands.
-        let (arena, bytes) = unsafe { block.account() };
+        let Some((arena, bytes)) = (unsafe { block.account() }) else { return };
         let count = &self.bytes_by_arena[usize::from(arena.number)];
         count.store(change(count.load(Relaxed), bytes), Relaxed);
     }

@@ -3,12 +3,17 @@
 //! The fast paths count no bytes. What is live is what arenas have handed out, less what the
 //! caches hold.
 
-use crate::node::placement::Site;
-use crate::node::settings::settings;
-use crate::node::{Arena, budget, fallback};
+use super::hooks::LAYER;
+use crate::cache::registry::caches;
+use crate::pages::Arena;
+use crate::policy::band::Band;
+use crate::process::placement::Site;
+use crate::process::settings::settings;
+use crate::process::{budget, fallback};
 use crate::report::{Fallback, NodeStats, Stats};
+use crate::spans::{Shard, Shards, home};
+use crate::supply::evidence;
 use crate::sys::sync;
-use crate::thread::life::caches;
 use core::sync::atomic::Ordering::Relaxed;
 
 pub fn stats() -> Stats {
@@ -29,8 +34,13 @@ pub fn stats() -> Stats {
     }
     // A cache may hold blocks of another node on their way home, and metadata is on no node's account.
     stats.live = held.saturating_sub(stats.cached);
-    stats.resident = budget::charged();
+    stats.resident =
+        budget::charged().saturating_sub(Shards::everywhere().map(|it| it.sums().hollow).sum());
     stats.peak = budget::peak().max(stats.resident);
+    Band::all()
+        .filter(|&band| evidence::is_known_dense(band))
+        .filter_map(Band::largest)
+        .for_each(|size| stats.add_dense_size(size));
     fallback::note(Fallback::NoMembarrier, sync::heavy_fence_refused());
     Fallback::ALL
         .into_iter()
@@ -42,14 +52,16 @@ pub fn stats() -> Stats {
 /// Also adds what the arena has handed out to `all_held`.
 fn figures_of(arena: &'static Arena, all_held: &mut usize) -> NodeStats {
     let counters = &arena.counters;
+    let sum = |pick: fn(&Shard) -> usize| Shards::in_use(arena).map(pick).sum::<usize>();
     let mut figures = NodeStats {
-        resident: arena.resident(),
+        resident: arena.resident().saturating_sub(sum(|shard| shard.sums().hollow)),
         peak: counters.peak.load(Relaxed),
-        cached: arena.bytes_on_trays(),
-        idle: arena.total(|totals| &totals.idle) + arena.spare_bytes(),
+        cached: sum(home::remote_bytes) + LAYER.get().map_or(0, |layer| (layer.cached_in)(arena)),
+        idle: arena.total(|totals| &totals.idle) + sum(|shard| shard.sums().spare),
         stock: arena.total(|totals| &totals.stock),
         prefaulted_by_workers: counters.prefaulted_by_workers.load(Relaxed),
         prefaulted_by_helper: counters.prefaulted_by_helper.load(Relaxed),
+        prefaulted_unused: counters.prefaulted_unused.load(Relaxed),
         purged: counters.purged.load(Relaxed),
         purges: counters.purges.load(Relaxed),
         spills: counters.spills.load(Relaxed),
@@ -66,11 +78,7 @@ fn figures_of(arena: &'static Arena, all_held: &mut usize) -> NodeStats {
     let [calls, misses, chunk_hits, chunk_misses] = tally.map(|count| count.max(0) as u64);
     (figures.small_hits, figures.small_misses) = (calls.saturating_sub(misses), misses);
     (figures.chunk_hits, figures.chunk_misses) = (chunk_hits, chunk_misses);
-    #[cfg(feature = "checked")]
-    {
-        figures.cached += crate::checked::quarantined_in(arena);
-    }
-    let held = arena.small_bytes() + counters.large.load(Relaxed);
+    let held = sum(|shard| shard.sums().held) + counters.large.load(Relaxed);
     *all_held += held;
     NodeStats { live: held.saturating_sub(figures.cached), ..figures }
 }

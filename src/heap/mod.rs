@@ -6,6 +6,8 @@
 #![allow(unsafe_code)]
 
 mod census;
+mod fork;
+pub mod hooks;
 #[cfg(feature = "allocator-api2")]
 pub mod on_node;
 #[cfg(feature = "checked")]
@@ -20,20 +22,23 @@ mod tests;
 
 pub use census::stats;
 #[cfg(feature = "internal-capi")]
-pub use setup::watch_forks;
+pub use fork::watch_forks;
+pub use fork::without_helper;
+#[cfg(feature = "checked")]
+pub use setup::install;
 
+use crate::cache::life;
 use crate::helper;
-use crate::node::budget::Shortage;
-use crate::node::settings::settings;
-use crate::node::{Arena, purge};
 use crate::options::Config;
 use crate::policy::class::Class;
 use crate::report::Error;
-use crate::sys::memory::pointer;
+use crate::spans::{Block, PRISTINE_MIN};
+use crate::supply::large::{self, Large, Requester};
+use crate::supply::{Level, evidence, reclaim, resize, small};
+use crate::sys::memory::{Extent, pointer};
+use crate::sys::pagemap::Pagemap;
 use crate::sys::topology::Topology;
-use crate::sys::{memory, numa};
-use crate::thread::large::{self, Requester};
-use crate::thread::{resize, small, supply, sweep};
+use crate::sys::{numa, sandbox};
 use core::alloc::Layout;
 
 #[inline(always)]
@@ -64,20 +69,16 @@ fn allocate_beyond_tiny(layout: Layout, config: &Config) -> *mut u8 {
         return allocate_small(class, config);
     }
     match large::take_nearby(layout) {
-        Some(chunk) => sampler::allocated(pointer(chunk), layout.size()),
+        Some(chunk) => sampler::allocated(pointer(chunk.into_address()), layout.size()),
         None => allocate_run(layout, false, config),
     }
 }
 
 #[inline(always)]
 fn allocate_small(class: Class, config: &Config) -> *mut u8 {
-    // SAFETY: `refill` retreats before anything else. Bins hold no null.
+    // SAFETY: `refill` retreats before anything else.
     unsafe {
-        let Some(block) = small::take(class) else {
-            return refill(class, config);
-        };
-        core::hint::assert_unchecked(block != 0);
-        pointer(block)
+        small::take(class).map_or_else(|| refill(class, config), |it| pointer(it.into_address()))
     }
 }
 
@@ -87,15 +88,29 @@ fn allocate_small(class: Class, config: &Config) -> *mut u8 {
 #[inline(never)]
 unsafe fn refill(class: Class, config: &Config) -> *mut u8 {
     // SAFETY: as the caller promises.
+    unsafe { refill_noting_zero(class, config, |_| {}) }
+}
+
+/// The same. It tells `note` the address of a block that it knows to hold zeroes.
+#[inline(always)]
+unsafe fn refill_noting_zero(class: Class, config: &Config, note: impl FnOnce(usize)) -> *mut u8 {
+    // SAFETY: as the caller promises.
     unsafe { small::retreat(class) };
-    sampler::after_miss(class, || after_miss(config, || small::refill(class)))
+    let refill = || {
+        let (block, is_zero) = small::refill(class)?;
+        is_zero.then(|| note(block.address()));
+        Some(block.into_address())
+    };
+    sampler::after_miss(class, || after_miss(config, refill))
 }
 
 #[inline(never)]
 fn allocate_run(layout: Layout, zeroed: bool, config: &Config) -> *mut u8 {
-    let cached = || (!zeroed).then(|| large::take(layout)).flatten();
-    let allocate = || large::allocate(Requester::this_thread()?, layout, zeroed);
-    let block = cached().map_or_else(|| after_miss(config, allocate), pointer);
+    let cached = (!zeroed).then(|| large::take(layout)).flatten();
+    let allocate =
+        || large::allocate(Requester::this_thread()?, layout, zeroed).map(|it| it.address());
+    let block =
+        cached.map_or_else(|| after_miss(config, allocate), |it| pointer(it.into_address()));
     sampler::allocated(block, layout.size())
 }
 
@@ -104,19 +119,40 @@ fn allocate_run(layout: Layout, zeroed: bool, config: &Config) -> *mut u8 {
 fn after_miss(config: &Config, allocate: impl FnOnce() -> Option<usize>) -> *mut u8 {
     setup::ensure(config);
     let block = allocate();
-    helper::attend(true);
+    helper::attend();
     or_null(block)
 }
 
 #[inline(always)]
 pub fn allocate_zeroed(layout: Layout, config: &Config) -> *mut u8 {
-    let Some(class) = Class::of(layout) else { return allocate_run(layout, true, config) };
+    let class = match Class::of(layout) {
+        Some(class) if class.size() < PRISTINE_MIN => class,
+        Some(class) => return allocate_zeroed_sparingly(class, layout.size(), config),
+        None => return allocate_run(layout, true, config),
+    };
     let block = allocate_small(class, config);
     if !block.is_null() {
         // SAFETY: the block is new, and this long.
         unsafe { block.write_bytes(0, layout.size()) };
     }
     block
+}
+
+/// Leaves a block untouched that has never been used.
+#[inline(never)]
+fn allocate_zeroed_sparingly(class: Class, size: usize, config: &Config) -> *mut u8 {
+    let mut zero = 0;
+    // SAFETY: a miss is followed by its refill. The block is new, and this long.
+    unsafe {
+        let block = match small::take(class) {
+            Some(block) => pointer(block.into_address()),
+            None => refill_noting_zero(class, config, |address| zero = address),
+        };
+        if !block.is_null() && block.addr() != zero {
+            block.write_bytes(0, size);
+        }
+        block
+    }
 }
 
 /// Frees a block.
@@ -130,7 +166,7 @@ pub unsafe fn free(block: *mut u8, layout: Layout) {
         // SAFETY: as below.
         unsafe {
             if let Some(class) = Class::of(layout) {
-                return free_small(block, class);
+                return free_small(Block::from_address(block), class);
             }
             sampler::freeing(block);
             if !large::put(block, layout) {
@@ -142,7 +178,7 @@ pub unsafe fn free(block: *mut u8, layout: Layout) {
     // SAFETY: as the caller promises, and the layout gives the same class as it did then.
     unsafe {
         match Class::of_tiny(layout) {
-            Some(class) => free_small(block.addr(), class),
+            Some(class) => free_small(Block::from_address(block.addr()), class),
             None => {
                 rarely();
                 beyond_tiny(block.addr(), layout);
@@ -154,40 +190,36 @@ pub unsafe fn free(block: *mut u8, layout: Layout) {
 /// # Safety
 /// As for [`small::put`].
 #[inline(always)]
-pub unsafe fn free_small(block: usize, class: Class) {
+unsafe fn free_small(block: Block, class: Class) {
     #[inline(never)]
-    unsafe fn foreign(block: usize, class: Class) {
+    unsafe fn foreign(block: Block, class: Class) {
         // SAFETY: as the caller promises.
-        unsafe {
-            if !small::put_foreign(block, class) {
-                flush(block, class);
-            }
-        }
+        unsafe { small::put_foreign(block, class).unwrap_or_else(|block| flush(block, class)) }
     }
 
     #[cold]
     #[inline(never)]
-    unsafe fn flush(block: usize, class: Class) {
+    unsafe fn flush(block: Block, class: Class) {
         // SAFETY: as the caller promises.
         unsafe { small::flush(block, class) };
-        helper::attend(false);
+        helper::attend();
     }
 
     // SAFETY: as the caller promises.
     unsafe {
-        if !small::put(block, class) && !sampler::free_small(block) {
+        if let Err(block) = small::put(block, class).or_else(sampler::free_small) {
             foreign(block, class);
         }
     }
 }
 
 /// # Safety
-/// As for [`large::put`].
+/// As for [`Large::from_parts`].
 #[inline(never)]
 unsafe fn free_run(block: usize, layout: Layout) {
     // SAFETY: as the caller promises.
-    unsafe { large::free(block, layout) };
-    helper::attend(true);
+    large::free(unsafe { Large::from_parts(block, layout) }, layout);
+    helper::attend();
 }
 
 /// Resizes a block. After null it is as it was.
@@ -219,33 +251,25 @@ fn outgrow(layout: Layout, config: &Config) -> *mut u8 {
     let block = after_miss(config, || {
         let requester = Requester::this_thread()?;
         resize::start_growing(requester);
-        resize::allocate_growing(requester, layout)
+        resize::allocate_growing(requester, layout).map(|it| it.address())
     });
     sampler::allocated(block, layout.size())
 }
 
 /// # Safety
-/// As for [`resize::resize`].
+/// As for [`Large::from_parts`] with `old`.
 #[inline(never)]
 unsafe fn resize_large(block: usize, old: Layout, new: Layout, config: &Config) -> *mut u8 {
-    // SAFETY: as the caller promises.
-    let resize = || unsafe { resize::resize(Requester::this_thread()?, block, old, new) };
+    // SAFETY: as the caller promises. After a failure the block is the caller's again.
+    let owned = unsafe { Large::from_parts(block, old) };
+    let resize =
+        || resize::resize(Requester::this_thread()?, owned, old, new).ok().map(|it| it.address());
     sampler::resizing(block, new.size(), || after_miss(config, resize))
 }
 
 pub fn reserve(bytes: usize) -> Result<(), Error> {
     setup::ensure_from_outside();
-    reserve_here(bytes)
-}
-
-fn reserve_here(requested: usize) -> Result<(), Error> {
-    let result = Arena::current()
-        .ok_or(Shortage::System)
-        .and_then(|arena| supply::reserve(arena, requested));
-    result.map_err(|shortage| match (shortage, settings().options.limit) {
-        (Shortage::Limit, Some(limit)) => Error::OverLimit { requested, limit },
-        _ => Error::OutOfMemory { requested },
-    })
+    setup::reserve(bytes).inspect(|()| helper::attend())
 }
 
 pub fn trim() {
@@ -253,24 +277,23 @@ pub fn trim() {
     if !setup::is_ready() {
         return;
     }
-    #[cfg(feature = "checked")]
-    crate::checked::trim();
+    hooks::LAYER.get().inspect(|layer| (layer.trim)());
     sampler::trim();
-    // Or the helper would replace the stock at once.
-    Arena::all().for_each(Arena::cancel_demand);
-    small::free_own_stacks();
-    sweep::everything();
-    purge::anywhere(usize::MAX);
+    life::trim_own();
+    reclaim(Level::All, usize::MAX);
+    evidence::start_small();
 }
 
 pub fn node_of(address: usize) -> Option<u32> {
-    // A kernel without NUMA, or a sandbox, refuses the question. With one node we know the answer.
-    let only_node = |_| {
-        let (nodes, mut report) = (Topology::SYSTEM.with_memory(), [0]);
-        let is_resident = memory::residency(address & !(memory::page_size() - 1), &mut report)
-            .is_ok()
-            && report[0] & 1 == 1;
-        nodes.first().filter(|_| nodes.len() == 1 && is_resident)
+    // With one node we know the answer, and a sandbox may not like the question.
+    let nodes = Topology::SYSTEM.with_memory();
+    let if_resident = |pagemap: Pagemap| {
+        let mut is_resident = false;
+        pagemap.each(Extent::new(address, 1), |_, page| is_resident = page.is_resident());
+        nodes.first().filter(|_| is_resident)
     };
-    numa::node_of_page(address).map_or_else(only_node, |node| node.map(|node| node.0))
+    let is_plain = nodes.len() == 1 && address < isize::MAX as usize;
+    let known = || is_plain.then(Pagemap::open).flatten().map(if_resident);
+    let asked = || numa::node_of_page(address).ok().map(|node| node.map(|node| node.0));
+    if sandbox::is_filtered() { known().or_else(asked) } else { asked().or_else(known) }.flatten()
 }

@@ -2,16 +2,15 @@
 
 use super::sampler;
 use crate::helper;
-use crate::node::Arena;
-use crate::node::placement::Site;
-use crate::node::settings::settings;
-use crate::node::shard::Client;
+use crate::pages::Arena;
 use crate::policy::class::Class;
+use crate::process::placement::Site;
+use crate::process::settings::settings;
 use crate::report::Error;
+use crate::spans::{Block, Client};
+use crate::supply::large::{self, Large, Requester};
+use crate::supply::{Reach, resize, small};
 use crate::sys::topology::Node;
-use crate::thread::large::{self, Requester};
-use crate::thread::supply::Reach;
-use crate::thread::{resize, small};
 use core::alloc::Layout;
 
 /// Checks that memory may be taken from `node`.
@@ -27,13 +26,15 @@ pub fn check(node: u32) -> Result<(), Error> {
 
 /// Allocates on a node that has passed [`check`].
 pub fn allocate(node: u32, layout: Layout, zeroed: bool) -> *mut u8 {
-    let class = Class::of(layout);
-    let block = super::or_null(Arena::at(Site::On(Node(node))).and_then(|arena| match class {
-        Some(class) => small::allocate_direct(arena, Client::Bound, class, Reach::Here),
-        None => large::allocate(Requester::bound_to(arena), layout, zeroed),
-    }));
-    helper::attend(true);
-    if zeroed && class.is_some() && !block.is_null() {
+    let found = Arena::at(Site::On(Node(node))).and_then(|arena| match Class::of(layout) {
+        Some(class) => small::allocate_direct(arena, Client::Bound, class, Reach::Here)
+            .map(|(block, is_zero)| (block.into_address(), is_zero)),
+        None => large::allocate(Requester::bound_to(arena), layout, zeroed)
+            .map(|it| (it.address(), zeroed)),
+    });
+    helper::attend();
+    let block = super::or_null(found.map(|(address, _)| address));
+    if zeroed && found.is_some_and(|(_, is_zero)| !is_zero) {
         // SAFETY: the block is new, and this long.
         unsafe { block.write_bytes(0, layout.size()) };
     }
@@ -44,12 +45,14 @@ pub fn allocate(node: u32, layout: Layout, zeroed: bool) -> *mut u8 {
 /// The heap allocated the block with `layout`, and it is not used again.
 pub unsafe fn free(block: *mut u8, layout: Layout) {
     sampler::freeing(block.addr());
-    let is_small = Class::of(layout).is_some();
     // SAFETY: as the caller promises.
     unsafe {
-        if is_small { small::free_direct(block.addr()) } else { large::free(block.addr(), layout) }
+        match Class::of(layout) {
+            Some(_) => small::free_direct(Block::from_address(block.addr())),
+            None => Large::from_parts(block.addr(), layout).free(),
+        }
     }
-    helper::attend(!is_small);
+    helper::attend();
 }
 
 /// Resizes a block and keeps it on its node. After null it is as it was.
@@ -63,10 +66,14 @@ pub unsafe fn reallocate(node: u32, block: *mut u8, old: Layout, new: Layout) ->
             (Some(from), Some(to)) if from == to => super::or_null(Some(block.addr())),
             (None, None) if old.align() == new.align() => {
                 let requester = Arena::at(Site::On(Node(node))).map(Requester::bound_to);
-                let resize = || resize::resize(requester?, block.addr(), old, new);
+                let resize = || {
+                    resize::resize(requester?, Large::from_parts(block.addr(), old), old, new)
+                        .ok()
+                        .map(|it| it.address())
+                };
                 let resized =
                     sampler::resizing(block.addr(), new.size(), || super::or_null(resize()));
-                helper::attend(true);
+                helper::attend();
                 resized
             }
             _ => {

@@ -1,18 +1,22 @@
 //! Blocks that are freed by their address alone, for `libnumaheap.so`. This is no part of the API.
 //!
 //! A small block's class is in the tag of its page already. A large block gets a tag here, which
-//! says that it is large and how long it is, so Rust's allocations pay nothing for this. A giant has
+//! says that it is large and how long it is, so Rust's allocations pay nothing for this. A direct mapping has
 //! no tag and may lie anywhere, but its address is one of the few that [`may_be_large`].
+//!
+//! As on glibc, the process ends with a line at a pointer that is no block's, and at a block that is
+//! freed twice in a row.
 
 use super::on_node;
-use crate::helper;
-use crate::node::giant::Giant;
-use crate::node::region::Tag;
 use crate::options::Config;
+use crate::pages::direct::Direct;
+use crate::pages::region::{Region, Tag};
 use crate::policy::class::{Class, TINY_MAX};
 use crate::policy::units::{CHUNK_MAX, KIB, PAGE, REGION, SMALL_MAX};
+use crate::spans::Block;
+use crate::supply::{large, small};
 use crate::sys::memory::pointer;
-use crate::thread::{large, small};
+use crate::sys::stderr;
 use core::alloc::Layout;
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -28,7 +32,10 @@ const OVERALIGNED: usize = 2 * PAGE;
 /// In a tag, in place of a class. The other two fields then hold the run's length in pages.
 const LARGE: u8 = u8::MAX;
 
-const _: () = assert!(Class::COUNT <= LARGE as usize && REGION / PAGE < 1 << 24);
+/// In a tag, in place of that, once the block has been freed.
+const FREED: u8 = LARGE - 1;
+
+const _: () = assert!(Class::COUNT <= FREED as usize && REGION / PAGE < 1 << 24);
 
 /// Only the variables can configure a C program's heap.
 const CONFIG: &Config = &Config::new();
@@ -37,11 +44,11 @@ const CONFIG: &Config = &Config::new();
 #[derive(Clone, Copy)]
 enum Kind {
     Small(Class),
-    /// With a layout that leads the heap to the same run or giant as the original one.
+    /// With a layout that leads the heap to the same run or direct mapping as the original one.
     Large(Layout),
 }
 
-/// True of null, of every run and of every giant, which the kernel puts on a page of its own.
+/// True of null, of every run and of every direct mapping, which the kernel puts on a page of its own.
 #[inline(always)]
 fn may_be_large(address: usize) -> bool {
     address.is_multiple_of(4 * KIB)
@@ -49,28 +56,28 @@ fn may_be_large(address: usize) -> bool {
 
 impl Kind {
     /// # Safety
-    /// The block came from this module and is in use.
+    /// Any block at this address is the caller's.
     #[inline(always)]
     unsafe fn of(block: usize) -> Self {
-        // SAFETY: a block that is no giant is in a run, and its tag is a span's or was written by
-        // `tagged`. Neither its size nor these alignments are near the limits of a layout.
-        unsafe {
-            let large = |size, is_plain| {
-                let align = if is_plain { ALIGN } else { OVERALIGNED };
-                Self::Large(Layout::from_size_align_unchecked(size, align))
-            };
-            if !may_be_large(block) {
-                return Self::Small(class_of(block).unwrap_unchecked());
-            }
-            if let Some(giant) = Giant::at(block) {
-                return large(giant.size(), giant.size() > CHUNK_MAX);
-            }
-            class_of(block).map(Self::Small).unwrap_or_else(|| {
-                let Tag { offset: high, owner: low, .. } = Tag::of(block);
-                let pages = usize::from(high.load(Relaxed)) << 16 | usize::from(low.load(Relaxed));
-                large(pages * PAGE, pages * PAGE > SMALL_MAX)
-            })
+        let large = |size, is_plain| {
+            let align = if is_plain { ALIGN } else { OVERALIGNED };
+            // SAFETY: neither a block's size nor these alignments are near the limits of a layout.
+            Self::Large(unsafe { Layout::from_size_align_unchecked(size, align) })
+        };
+        // SAFETY: as the caller promises.
+        if let Some(direct) = may_be_large(block).then(|| unsafe { Direct::at(block) }).flatten() {
+            return large(direct.extent().len, direct.extent().len > CHUNK_MAX);
         }
+        let tag = tag_of(block).unwrap_or_else(|| stderr::invalid_pointer(block));
+        small_class(block, tag).map(Self::Small).unwrap_or_else(|| match tag.class.load(Relaxed) {
+            LARGE if block.is_multiple_of(PAGE) => {
+                let pages = usize::from(tag.offset.load(Relaxed)) << 16
+                    | usize::from(tag.owner.load(Relaxed));
+                large(pages * PAGE, pages * PAGE > SMALL_MAX)
+            }
+            FREED if block.is_multiple_of(PAGE) => stderr::double_free(block),
+            _ => stderr::invalid_pointer(block),
+        })
     }
 
     #[inline(always)]
@@ -82,12 +89,40 @@ impl Kind {
     }
 }
 
-/// # Safety
-/// The block is in a run.
+/// The tag of the page at `address`, unless that lies in no region.
 #[inline(always)]
-unsafe fn class_of(block: usize) -> Option<Class> {
-    // SAFETY: as the caller promises.
-    unsafe { Tag::of(block) }.class()
+fn tag_of(address: usize) -> Option<&'static Tag> {
+    // SAFETY: a program can have an address in a region only from a block there. Where it has made one
+    // up, the read faults at worst.
+    Region::holds(address).then(|| unsafe { Tag::of(address) })
+}
+
+/// The class of the small block that starts at `address`, if its tag allows for one.
+#[inline(always)]
+fn small_class(address: usize, tag: &Tag) -> Option<Class> {
+    /// An offset is a multiple of a size just if its product with this is less than this. It is zero
+    /// for what is no class.
+    static DIVISORS: [u64; 256] = {
+        let (mut table, mut index) = ([0; _], 0);
+        while let Some(class) = Class::from_index(index) {
+            table[index] = u64::MAX / class.size() as u64 + 1;
+            index += 1;
+        }
+        table
+    };
+    let index = usize::from(tag.class.load(Relaxed));
+    let offset = usize::from(tag.offset.load(Relaxed)) * PAGE + address % PAGE;
+    // SAFETY: only a class has a divisor.
+    ((offset as u64).wrapping_mul(DIVISORS[index]) < DIVISORS[index])
+        .then(|| unsafe { Class::from_index(index).unwrap_unchecked() })
+}
+
+/// Marks a large block as freed, or says again that it is not.
+fn mark(block: usize, state: u8) {
+    // SAFETY: the block is the caller's.
+    if unsafe { Direct::at(block) }.is_none() {
+        tag_of(block).inspect(|tag| tag.class.store(state, Relaxed));
+    }
 }
 
 /// Gives a large block its tag.
@@ -96,8 +131,10 @@ unsafe fn class_of(block: usize) -> Option<Class> {
 /// The block is null, or has just been allocated or resized with `layout`.
 #[inline(always)]
 unsafe fn tagged(block: *mut u8, layout: Layout) -> *mut u8 {
-    if Class::of(layout).is_none() && !block.is_null() && Giant::at(block.addr()).is_none() {
-        // SAFETY: a large block that is no giant is a run, whose tags nobody else uses.
+    // SAFETY: the block is the caller's.
+    let is_run = || large::is_chunk(layout) || unsafe { Direct::at(block.addr()) }.is_none();
+    if Class::of(layout).is_none() && !block.is_null() && is_run() {
+        // SAFETY: a large block that is no direct mapping is a run, whose tags nobody else uses.
         let (tag, pages) = (unsafe { Tag::of(block.addr()) }, large::pages_for(layout.size()).0);
         tag.class.store(LARGE, Relaxed);
         tag.offset.store((pages >> 16) as u8, Relaxed);
@@ -113,7 +150,7 @@ fn layout_for(size: usize, align: usize) -> Option<Layout> {
 }
 
 /// Allocates a block, or returns what `otherwise` makes of the failure. Having that as an argument
-/// leaves a hit with nothing to do afterwards, and so with no stack frame.
+/// leaves a hit with nothing to do afterwards, and so with no stack huge page.
 #[inline(always)]
 pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mut u8 {
     #[inline(never)]
@@ -146,7 +183,7 @@ pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mu
     // SAFETY: a miss is followed by its refill.
     unsafe {
         match small::take(class) {
-            Some(block) => pointer(block),
+            Some(block) => pointer(block.into_address()),
             None => missed(size, class, otherwise),
         }
     }
@@ -232,24 +269,25 @@ pub unsafe fn free(block: *mut u8) {
         // SAFETY: as the caller promises.
         unsafe {
             match Kind::of(block) {
-                Kind::Small(class) => super::free_small(block, class),
-                Kind::Large(layout) if large::put(block, layout) => {}
+                Kind::Small(class) => super::free_small(Block::from_address(block), class),
                 Kind::Large(layout) => {
-                    large::free(block, layout);
-                    // glibc frees a thread's variables under a lock that starting a thread takes.
-                    // They can be as large as a chunk.
-                    helper::attend(layout.size() > CHUNK_MAX);
+                    mark(block, FREED);
+                    if !large::put(block, layout) {
+                        super::free_run(block, layout);
+                    }
                 }
             }
         }
     }
 
-    // SAFETY: as the caller promises. What cannot be large has a class.
+    let address = block.addr();
+    let class = (!may_be_large(address)).then(|| small_class(address, tag_of(address)?)).flatten();
+    // SAFETY: as the caller promises.
     unsafe {
-        if !may_be_large(block.addr()) {
-            super::free_small(block.addr(), class_of(block.addr()).unwrap_unchecked());
-        } else if !block.is_null() {
-            free_any(block.addr());
+        match class {
+            Some(class) => super::free_small(Block::from_address(address), class),
+            None if address != 0 => free_any(address),
+            None => {}
         }
     }
 }
@@ -292,8 +330,13 @@ pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
             }
             (Kind::Small(_), None) => tagged(super::outgrow(new, CONFIG), new),
             (Kind::Large(old), None) if old.align() == ALIGN => {
+                mark(block.addr(), FREED);
                 let resized = tagged(super::resize_large(block.addr(), old, new, CONFIG), new);
-                return if resized.is_null() { unmoved() } else { resized };
+                if resized.is_null() {
+                    mark(block.addr(), LARGE);
+                    return unmoved();
+                }
+                return resized;
             }
             _ => allocate_or(size, |_| null_mut()),
         };

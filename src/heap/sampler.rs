@@ -4,16 +4,15 @@
 //! as any other shard's block does, and only then is it recognised. Every other block is looked for
 //! when it is freed, behind a filter that spares most of them the lock.
 
-use crate::node::Arena;
-use crate::node::region::Tag;
-use crate::node::shard::{Client, SHARDS_PER_ARENA};
+use crate::cache::{life, sampling};
+use crate::pages::Arena;
 use crate::policy::class::Class;
 use crate::policy::units::MIB;
+use crate::spans::{Block, Client};
+use crate::supply::{Reach, small};
 use crate::sys::lock::{Hold, Lock};
 use crate::sys::memory::pointer;
 use crate::sys::table::{Table, Zeroable};
-use crate::thread::supply::Reach;
-use crate::thread::{sampling, small};
 use core::cell::Cell;
 use core::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
@@ -73,8 +72,8 @@ fn place_of(block: usize) -> (&'static AtomicU32, &'static Shelf) {
     (&FILTER[hash], &SAMPLES[hash % SHELVES])
 }
 
-pub fn locks() -> impl Iterator<Item = &'static dyn Hold> {
-    SAMPLES.iter().map(|shelf| &shelf.0 as &dyn Hold)
+pub fn each_lock(visit: &mut dyn FnMut(&'static dyn Hold)) {
+    SAMPLES.iter().for_each(|shelf| visit(&shelf.0));
 }
 
 thread_local!(static IS_PAUSED: Cell<bool> = const { Cell::new(false) });
@@ -141,39 +140,43 @@ pub fn after_miss(class: Class, refill: impl FnOnce() -> *mut u8) -> *mut u8 {
     #[inline(never)]
     fn exchange(ordinary: usize, class: Class, weight: usize) -> Option<usize> {
         let arena = Arena::current()?;
-        let block = small::allocate_direct(arena, Client::Sampler, class, Reach::Nearest)?;
+        let block =
+            small::allocate_direct(arena, Client::Sampler, class, Reach::Nearest)?.0.into_address();
         // SAFETY: that block is new, and the program gets this one in its place.
-        unsafe { super::free_small(ordinary, class) };
+        unsafe {
+            small::put(Block::from_address(ordinary), class)
+                .unwrap_or_else(|it| small::flush(it, class))
+        };
         record(block, class.size(), weight);
         Some(block)
     }
 
-    let (weight, block) = (sampling::weigh_miss(class, interval()), refill());
+    let weight = match life::attached() {
+        Some(cache) => cache.sampling.weigh_miss(cache.bin(class), class, interval()),
+        None => sampling::weigh(class.size(), interval()),
+    };
+    let block = refill();
     if weight == 0 || block.is_null() {
         return block;
     }
     exchange(block.addr(), class, weight).map_or(block, pointer)
 }
 
-/// Frees a small block if it is a sampled one, and says whether it was.
-///
-/// # Safety
-/// As for [`small::put`].
+/// Frees a small block if it is a sampled one.
 #[inline(always)]
-pub unsafe fn free_small(block: usize) -> bool {
+pub fn free_small(block: Block) -> Result<(), Block> {
     #[cold]
     #[inline(never)]
-    unsafe fn free(block: usize) {
-        remove(block);
-        // SAFETY: as the caller promises.
-        unsafe { small::free_direct(block) };
+    fn free(block: Block) {
+        remove(block.address());
+        small::free_direct(block);
     }
 
-    // SAFETY: as the caller promises, so the block is in a span.
-    unsafe {
-        let shard = usize::from(Tag::of(block).owner.load(Relaxed)) % SHARDS_PER_ARENA;
-        (shard == Client::Sampler as usize).then(|| free(block)).is_some()
+    if !Client::Sampler.has(block.shard()) {
+        return Err(block);
     }
+    free(block);
+    Ok(())
 }
 
 /// Samples a new block that came from no bin, if its turn has come. It may be null.

@@ -1,17 +1,20 @@
-//! Sets the heap up on its first use, carries it across `fork`, and reports on it at exit.
+//! Sets the heap up on its first use, and reports on it at exit.
 
-use crate::helper;
-use crate::node::{Arena, settings};
+use super::census;
+use super::fork::{self, SETTING_UP};
+use super::hooks::LAYER;
+use crate::cache::life;
 use crate::options::Config;
-use crate::sys::lock::{Hold, Lock};
-use crate::sys::sync::{self, AtomicU32};
-use crate::sys::{stderr, thread};
-use crate::thread::life;
+use crate::pages::Arena;
+use crate::process::budget::Shortage;
+use crate::process::settings::{self, settings};
+use crate::report::Error;
+use crate::supply;
+use crate::sys::{stderr, sync};
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 static IS_READY: AtomicBool = AtomicBool::new(false);
-static SETTING_UP: Lock<()> = Lock::with_state(AtomicU32::new(0));
 
 #[inline]
 pub fn is_ready() -> bool {
@@ -22,6 +25,24 @@ pub fn is_ready() -> bool {
 pub fn ensure(config: &Config) {
     if !is_ready() {
         set_up(config);
+    }
+    if config.stated_limit() != settings().stated_limit {
+        complain_of_second_limit(config);
+    }
+}
+
+/// Only the handle that allocates first decides, and a limit that is not in force must not pass
+/// unnoticed.
+#[cold]
+fn complain_of_second_limit(config: &Config) {
+    static HAS_COMPLAINED: AtomicBool = AtomicBool::new(false);
+    let is_unmet = config
+        .stated_limit()
+        .is_some_and(|limit| settings().options.limit.is_none_or(|it| it > limit));
+    if is_unmet && !HAS_COMPLAINED.swap(true, Relaxed) {
+        stderr::line(format_args!(
+            "ignoring the limit in a handle's Config: another handle has allocated first"
+        ));
     }
 }
 
@@ -36,22 +57,20 @@ pub fn ensure_from_outside() {
     }
 }
 
-/// Installs the fork handlers, the first time.
-pub fn watch_forks() {
-    static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
-    // The C library may allocate in here, and so come back to this function.
-    if !HAS_HANDLERS.swap(true, Relaxed) {
-        thread::on_fork(before_fork, after_fork, after_fork_in_child);
-        // libnumaheap.so is linked to stay loaded, and the loader itself may be its caller.
-        if !cfg!(feature = "internal-capi") {
-            thread::stay_loaded();
-        }
+/// Tells the heap of a layer above it, before that takes any lock.
+#[cfg(feature = "checked")]
+#[inline]
+pub fn install(layer: &'static super::hooks::Layer) {
+    if LAYER.get().is_none() {
+        let _guard = SETTING_UP.lock();
+        crate::process::permanent::wait_for_fork();
+        LAYER.set(layer);
     }
 }
 
 #[cold]
 fn set_up(config: &Config) {
-    watch_forks();
+    fork::watch_forks();
     let _guard = SETTING_UP.lock();
     if is_ready() {
         return;
@@ -63,41 +82,21 @@ fn set_up(config: &Config) {
         stderr::keep();
     }
     if options.reserve > 0
-        && let Err(error) = super::reserve_here(options.reserve)
+        && let Err(error) = reserve(options.reserve)
     {
         stderr::line(format_args!("NUMAHEAP_RESERVE is ignored: {error}"));
     }
     IS_READY.store(true, Release);
 }
 
-/// Visits every lock of the heap, in the order in which they are taken. Each list of locks is
-/// fixed once the locks before it are held.
-fn each_lock(mut visit: impl FnMut(&'static dyn Hold)) {
-    visit(&SETTING_UP);
-    #[cfg(feature = "checked")]
-    crate::checked::each_lock(&mut visit);
-    #[cfg(feature = "profile")]
-    super::sampler::locks().for_each(&mut visit);
-    life::each_lock(&mut visit);
-    Arena::each_lock(visit);
-}
-
-extern "C" fn before_fork() {
-    each_lock(Hold::hold);
-    sync::set_forking(true);
-}
-
-extern "C" fn after_fork() {
-    sync::set_forking(false);
-    // SAFETY: this thread holds them all, or has made them since. No other thread can make one until
-    // the last, the permanent memory's, is open.
-    each_lock(|lock| unsafe { lock.open() });
-}
-
-/// The other threads' caches stay as those of threads that sleep, and are swept like them.
-extern "C" fn after_fork_in_child() {
-    helper::forget_after_fork();
-    after_fork();
+pub fn reserve(requested: usize) -> Result<(), Error> {
+    let result = Arena::current()
+        .ok_or(Shortage::System)
+        .and_then(|arena| supply::reserve(arena, requested));
+    result.map_err(|shortage| match (shortage, settings().options.limit) {
+        (Shortage::Limit, Some(limit)) => Error::OverLimit { requested, limit },
+        _ => Error::OutOfMemory { requested },
+    })
 }
 
 #[used]
@@ -106,10 +105,9 @@ extern "C" fn after_fork_in_child() {
 static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_exit() {
-    #[cfg(feature = "checked")]
-    crate::checked::inspect_everything();
-    if is_ready() && settings::settings().options.stats {
+    LAYER.get().inspect(|layer| (layer.at_exit)());
+    if is_ready() && settings().options.stats {
         stderr::restore();
-        stderr::text(format_args!("{}\n", super::stats()));
+        stderr::text(format_args!("{}\n", census::stats()));
     }
 }

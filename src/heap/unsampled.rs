@@ -1,6 +1,8 @@
 //! What stands in for the sampler without the `profile` feature: nothing, once it is inlined.
 
 use crate::policy::class::Class;
+use crate::spans::Block;
+use crate::sys::lock::Hold;
 
 #[inline(always)]
 pub fn after_miss(_: Class, refill: impl FnOnce() -> *mut u8) -> *mut u8 {
@@ -8,8 +10,8 @@ pub fn after_miss(_: Class, refill: impl FnOnce() -> *mut u8) -> *mut u8 {
 }
 
 #[inline(always)]
-pub unsafe fn free_small(_block: usize) -> bool {
-    false
+pub fn free_small(block: Block) -> Result<(), Block> {
+    Err(block)
 }
 
 #[inline(always)]
@@ -26,3 +28,5 @@ pub fn resizing(_block: usize, _size: usize, resize: impl FnOnce() -> *mut u8) -
 }
 
 pub fn trim() {}
+
+pub fn each_lock(_visit: &mut dyn FnMut(&'static dyn Hold)) {}

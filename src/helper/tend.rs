@@ -1,13 +1,18 @@
 //! Gives memory back: what has been idle for the decay time, and what the system runs short of.
 
-use crate::node::purge::{self, Scope};
-use crate::node::settings::settings;
-use crate::node::{Arena, budget};
-use crate::policy::units::{FRAME, MIB, NURSERY_FRAMES};
+use crate::pages::{Arena, survey};
+use crate::policy::band::Band;
+use crate::policy::units::{KIB, MIB};
+use crate::process::budget;
+use crate::process::settings::settings;
+use crate::supply::{Level, evidence, pending, reclaim, stock};
 use crate::sys::clock;
-use crate::thread::sweep;
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use core::time::Duration;
+
+/// So much free memory is worth a thread to give it back, and so little is not worth keeping one.
+const WORTH_A_HELPER: usize = 1536 * KIB;
+const WORTH_STAYING: usize = 768 * KIB;
 
 /// With less free memory than this, the heap is not what the system is short of.
 const WORTH_WATCHING: usize = 16 * MIB;
@@ -16,54 +21,85 @@ const WORTH_WATCHING: usize = 16 * MIB;
 /// been freed meanwhile.
 const SELDOM: u64 = 50;
 
-static NEXT_TICK: AtomicU64 = AtomicU64::new(0);
+/// So many huge pages does a worker look at in a tick, to collapse them.
+const LOOKS_PER_TICK: usize = 32;
 
-/// Runs a tick if one is due and no other thread has started it.
-#[inline]
-pub fn if_due() {
-    if budget::charged() <= NURSERY_FRAMES * FRAME {
+/// Whether enough free memory is waiting to decay.
+pub fn has_work() -> bool {
+    pending(WORTH_A_HELPER)
+}
+
+fn idle() -> usize {
+    Arena::all().map(|arena| arena.total(|totals| &totals.idle)).sum()
+}
+
+/// Whether memory that will not decay must yield if a cgroup runs short.
+pub fn must_watch() -> bool {
+    budget::has_cgroup_limit() && idle() >= WORTH_WATCHING
+}
+
+/// Finishes or drops the work of a helper that will not be back in time for it.
+pub fn hand_over() {
+    // The options are the first allocation's to choose.
+    if Arena::all().next().is_none() {
         return;
     }
+    evidence::take_survey_call();
+    if has_work() {
+        reclaim(Level::Unreserved, usize::MAX);
+    } else if stock::is_wanted() {
+        stock::cancel();
+    }
+}
+
+/// Runs a tick on a worker, if one is due and no other has started it.
+#[inline]
+pub fn in_helpers_place() {
+    static NEXT_TICK: AtomicU64 = AtomicU64::new(0);
+
+    #[cold]
+    fn tick() {
+        static IS_COLLAPSING: AtomicBool = AtomicBool::new(false);
+        if has_work() {
+            reclaim(Level::Expired, usize::MAX);
+        }
+        if (IS_COLLAPSING.load(Relaxed) || evidence::take_survey_call())
+            && let Some(pagemap) = evidence::open_pagemap(Band::NONE)
+        {
+            IS_COLLAPSING.store(
+                (0..LOOKS_PER_TICK).all(|_| survey::collapse_next(&pagemap).is_some()),
+                Relaxed,
+            );
+        }
+    }
+
     let (now, due) = (clock::millis(), NEXT_TICK.load(Relaxed));
     if now >= due
         && NEXT_TICK.compare_exchange(due, now + settings().decay.tick(), Relaxed, Relaxed).is_ok()
         && due > 0
     {
-        tick(now);
+        tick();
     }
-}
-
-#[cold]
-fn tick(now: u64) {
-    sweep::idle();
-    if let Some(cutoff) = settings().decay.cutoff(now) {
-        Arena::all().for_each(|arena| _ = arena.purge(Scope::IdleSince(cutoff), usize::MAX));
-    }
-}
-
-/// Whether further ticks would find nothing to do until somebody announces idle memory.
-pub fn is_finished() -> bool {
-    sweep::is_finished()
-        && (settings().decay.is_never() || !Arena::all().any(Arena::has_pages_to_decay))
 }
 
 /// The helper's part in giving back.
 #[derive(Default)]
-pub struct Keeper {
+pub struct Tender {
     /// `None` while there is nothing to do.
     next_tick: Option<u64>,
     next_look: u64,
 }
 
-impl Keeper {
+impl Tender {
     /// Does what is due. Returns the time until more is, or `None` if nothing will be.
     pub fn work(&mut self) -> Option<Duration> {
         let now = clock::millis();
         if self.next_tick.is_none_or(|due| now >= due) {
-            if self.next_tick.is_some() {
-                tick(now);
+            if self.next_tick.is_some() && pending(WORTH_STAYING) {
+                reclaim(Level::Expired, usize::MAX);
             }
-            self.next_tick = (!is_finished()).then(|| now + settings().decay.tick());
+            self.next_tick =
+                (pending(WORTH_STAYING) || must_watch()).then(|| now + settings().decay.tick());
         }
         let next_tick = self.next_tick?;
         if now >= self.next_look {
@@ -75,15 +111,9 @@ impl Keeper {
 
 /// Gives back what a limit calls for, and returns the milliseconds until it could call for more.
 fn look_at_limits() -> u64 {
-    let slack = budget::read_slack();
-    if slack.to_keep < 0 {
-        let needed = slack.to_keep.unsigned_abs();
-        let purged = purge::anywhere(needed);
-        if purged < needed {
-            sweep::idle();
-            purge::anywhere(needed - purged);
-        }
+    let headroom = budget::read_headroom();
+    if headroom.to_keep < 0 {
+        reclaim(Level::Short, headroom.to_keep.unsigned_abs());
     }
-    let idle: usize = Arena::all().map(|arena| arena.total(|totals| &totals.idle)).sum();
-    slack.safe_for().max(if idle < WORTH_WATCHING { SELDOM } else { 0 })
+    headroom.safe_for().max(if idle() < WORTH_WATCHING { SELDOM } else { 0 })
 }

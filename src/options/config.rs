@@ -93,6 +93,13 @@ impl Config {
     }
 }
 
+impl Config {
+    #[inline]
+    pub(crate) fn stated_limit(&self) -> Option<usize> {
+        (self.limit > 0).then_some(self.limit)
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self::new()

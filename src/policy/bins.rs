@@ -3,7 +3,7 @@
 //! A bin doubles at each miss. One that runs empty stops early, since all it needs is room for a
 //! batch. One that overflows goes further, so that a program that builds a structure and drops it,
 //! over and over, seldom goes to the spans at all. One that keeps overflowing even so is given less
-//! and less room, until it next runs empty.
+//! and less room, until it next runs empty. All bins together have one [`cap`].
 
 use super::class::Class;
 use super::units::{KIB, MIB};
@@ -27,7 +27,7 @@ const FLOODED_BLOCKS: usize = 256;
 /// kernel page with that shard's. Larger ones of the same node are reused by whoever frees them.
 pub const OUTBOUND_SIZE_MAX: usize = 4 * KIB;
 
-/// The size of those batches, which is also what a tray holds.
+/// The size of those batches, which is also what a shard takes in one.
 pub const OUTBOUND_BLOCKS: usize = 256;
 
 /// The outbound bin's first capacity, and its last if it can't be swept. It then quadruples, since a
@@ -37,6 +37,18 @@ const OUTBOUND_FIRST: usize = 16;
 /// What a shard keeps in spare spans: enough to build and drop a structure of the size of a CPU's
 /// share of the last-level cache.
 pub const SPARE_MAX: usize = 4 * MIB;
+
+/// What all threads' bins may hold together in a heap of `bytes`, if so many threads can be `busy`
+/// at once. A bin is half full on average, so half of this is what they do hold.
+pub fn cap(bytes: usize, busy: usize) -> usize {
+    busy.max(1) * 4 * MIB + bytes / 16
+}
+
+/// The capacity of a bin of `class` that misses while the bins are over their cap. It keeps what
+/// a new bin gets, if that is little.
+pub fn reduced_capacity(class: Class, capacity: usize) -> usize {
+    (capacity / 2).max((FIRST_BYTES / class.size()).min(16))
+}
 
 /// Why a bin is to grow.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]

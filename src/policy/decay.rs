@@ -1,7 +1,7 @@
 //! When idle memory goes back to the kernel.
 //!
 //! The decay time is cut into ticks. A cached block is seen to be idle within two ticks and goes
-//! to its arena. A free page goes to the kernel once its frame has seen no free for eleven ticks,
+//! to its arena. A free page goes to the kernel once its huge page has seen no free for eleven ticks,
 //! which is noticed within one more. That leaves two for the work itself, so that the memory is
 //! gone when the decay time is up.
 
@@ -34,7 +34,7 @@ impl Decay {
         self.0.map_or(LONGEST_TICK, |time| (time / TICKS).clamp(SHORTEST_TICK, LONGEST_TICK))
     }
 
-    /// Frames last freed into at or before this time are idle.
+    /// Huge pages last freed into at or before this time are idle.
     pub fn cutoff(self, now: u64) -> Option<u64> {
         now.checked_sub(self.0?.saturating_sub((TICKS - IDLE_TICKS) * self.tick()))
     }

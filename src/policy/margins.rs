@@ -1,10 +1,10 @@
 //! How far the heap stays from a limit that is not its own: RAM, a cgroup, `ulimit -v`, a node.
 
-use super::units::{GIB, MIB};
+use super::units::{GIB, KIB, MIB};
 
 /// How many more bytes can be used before each margin is entered. Negative inside it.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub struct Slack {
+pub struct Headroom {
     /// Until prefaulting and huge pages stop. They can make resident what a program never touches,
     /// so they stop early and leave the rest for what it does touch.
     pub to_prefault: isize,
@@ -12,10 +12,10 @@ pub struct Slack {
     pub to_keep: isize,
 }
 
-impl Slack {
+impl Headroom {
     pub const UNLIMITED: Self = Self { to_prefault: isize::MAX, to_keep: isize::MAX };
 
-    /// This slack, narrowed by one more limit. The margins are shares of it, so that they suit a small
+    /// This headroom, narrowed by one more limit. The margins are shares of it, so that they suit a small
     /// container, up to what a program can fill between two readings, so that they suit a large machine.
     pub fn within(self, limit: usize, available: usize) -> Self {
         let beyond = |margin: usize| available.min(isize::MAX as usize) as isize - margin as isize;
@@ -25,17 +25,17 @@ impl Slack {
         }
     }
 
-    /// How long the rest of the machine needs to use up the slack, in milliseconds, if it fills
+    /// How long the rest of the machine needs to use up the headroom, in milliseconds, if it fills
     /// huge pages at 16 MiB a millisecond.
     pub fn safe_for(self) -> u64 {
         (self.to_keep.max(0) as usize / (16 * MIB)).max(5) as u64
     }
 }
 
-/// How much the heap may grow on one reading of `slack`. Others use the same memory meanwhile, so
-/// it is a part of it: at least a frame, and at most what makes the cost of a reading vanish.
-pub fn allowance(slack: isize) -> isize {
-    (slack / 4).clamp(2 * MIB as isize, 256 * MIB as isize)
+/// How much the heap may grow on one reading of `headroom`. Others use the same memory meanwhile, so
+/// it is a part of it: at least a huge page, and at most what makes the cost of a reading vanish.
+pub fn allowance(headroom: isize) -> isize {
+    (headroom / 4).clamp(2 * MIB as isize, 256 * MIB as isize)
 }
 
 /// A reading this old, in milliseconds, is taken again whatever is left of its allowance.
@@ -44,13 +44,13 @@ pub const READING_LIFE: u64 = 100;
 /// What a node has left above the point where the kernel starts to spill by itself. Its
 /// watermarks come to about a hundredth of a large node. With huge pages on, they are tens of
 /// mebibytes on the smallest.
-pub fn node_slack(total: usize, available: usize) -> isize {
+pub fn node_headroom(total: usize, available: usize) -> isize {
     available as isize - (total / 64).clamp(64 * MIB, GIB).min(total / 4) as isize
 }
 
 /// How much to map beyond a request, so that calls that lock the address space stay rare.
 pub fn map_ahead(mapped: usize) -> usize {
-    (mapped / 2).min(GIB)
+    (mapped / 2).clamp(256 * KIB, GIB)
 }
 
 #[cfg(test)]
@@ -59,7 +59,7 @@ mod tests {
 
     #[test]
     fn prefaulting_stops_before_keeping_does() {
-        let at = |available| Slack::UNLIMITED.within(2 * GIB, available);
+        let at = |available| Headroom::UNLIMITED.within(2 * GIB, available);
         assert!(at(GIB).to_prefault > 0);
         assert!(at(GIB / 2).to_prefault < 0 && at(GIB / 2).to_keep > 0);
         assert!(at(GIB / 8).to_keep < 0);
@@ -68,18 +68,18 @@ mod tests {
     #[test]
     fn a_small_node_is_full_before_the_kernels_watermarks_are_reached() {
         // The high watermark of a node of 768 MiB, in `/proc/zoneinfo`.
-        assert!(node_slack(768 * MIB, 10_628 * 4096) < 0);
-        assert!(node_slack(768 * MIB, 100 * MIB) > 0);
+        assert!(node_headroom(768 * MIB, 10_628 * 4096) < 0);
+        assert!(node_headroom(768 * MIB, 100 * MIB) > 0);
     }
 
     #[test]
     fn the_tightest_limit_decides() {
-        let cgroup = Slack::UNLIMITED.within(GIB, 100 * MIB);
+        let cgroup = Headroom::UNLIMITED.within(GIB, 100 * MIB);
         assert_eq!(cgroup.within(1024 * GIB, 900 * GIB), cgroup);
     }
 
     #[test]
     fn a_large_machine_is_not_tight_when_mostly_used() {
-        assert!(Slack::UNLIMITED.within(1024 * GIB, 50 * GIB).to_prefault > 0);
+        assert!(Headroom::UNLIMITED.within(1024 * GIB, 50 * GIB).to_prefault > 0);
     }
 }

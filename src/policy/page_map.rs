@@ -1,50 +1,59 @@
 //! The state of every page of a region, as bitmaps, and first-fit search over them.
 //!
 //! Free pages coalesce by being neighbours in a bitmap, whatever they held and whether or not they
-//! are resident. A binary tree of [`Gaps`] over the frames finds the lowest fit. The tree is laid
-//! out in order, between the frames, so a small heap touches only the start of the map and has a
-//! shallow tree. All zeroes is a valid, empty map.
+//! are resident or even mapped. A binary tree of [`Gaps`] over the huge pages finds the lowest fit.
+//! The tree is laid out in order, between the huge pages, so a small heap needs only the start of
+//! the map and has a shallow tree.
 
+use super::band::Band;
 use super::gaps::{Gaps, mask, runs};
-use super::units::{FRAMES_PER_REGION, PAGES_PER_FRAME};
+use super::units::{HUGE_PAGES_PER_REGION, PAGES_PER_HUGE_PAGE};
 use core::ops::Range;
 
-/// All the pages of a frame.
+/// All the pages of a huge page.
 pub const WHOLE: u64 = u64::MAX;
 
-/// What lies behind a frame's addresses.
-#[derive(Clone, Copy, PartialEq, Eq, Debug, Default)]
-#[repr(u8)]
-pub enum Backing {
-    #[default]
-    Unmapped = 0,
-    /// Not ours to map: somebody else's, or a gap that we keep.
-    Barred,
-    Small,
-    Huge,
-    Hugetlb,
-}
-
-/// The state of one frame. Each word has a bit for each page.
+/// The state of one huge page's worth of addresses. Each word has a bit for each page.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Frame {
+pub struct HugePage {
     pub free: u64,
-    /// Charged to the budget: in use, or free and kept. Other pages are *cold*.
+    pub mapped: u64,
+    /// Charged to the budget: in use, or free and kept. Other pages are *decommitted*.
     pub resident: u64,
+    /// Known to be in RAM. The rest of `resident` is so only if the program has touched it.
+    pub faulted: u64,
     /// May hold something other than zeroes. Set when a page is freed.
     pub dirty: u64,
     /// Prefaulted by `reserve` and not used since.
     pub reserved: u64,
+    /// Free, but kept for the block before them to grow into.
+    pub promised: u64,
     /// When a page was last freed or prefaulted, in milliseconds.
     pub freed_at: u64,
-    pub backing: Backing,
-    /// Pages were handed out unfaulted, so `resident` may overstate.
-    pub unsure: bool,
+    /// The kernel has been asked to use a huge page here.
+    pub is_advised: bool,
+    /// It has been so at some time since the last split.
+    pub was_advised: bool,
+    pub state: State,
+    /// The band that all its resident pages were first handed out for.
+    pub band: Band,
     /// How many sheets of its span table have been used.
     pub sheets: u8,
 }
 
-impl Frame {
+/// What the kernel is believed to have behind a huge page's addresses.
+#[derive(Clone, Copy, PartialEq, Eq, Debug, Default)]
+pub enum State {
+    /// Nothing, not even a table for small pages, which can keep a huge one out.
+    #[default]
+    Vacant,
+    Small,
+    Huge,
+    /// Small pages with a sample among them, which must not be filled in.
+    Witness,
+}
+
+impl HugePage {
     /// Free and resident.
     pub fn idle(&self) -> u64 {
         self.free & self.resident
@@ -55,145 +64,146 @@ impl Frame {
         self.idle() & !self.dirty
     }
 
-    fn is_consistent(&self) -> bool {
-        let mapped = !matches!(self.backing, Backing::Unmapped | Backing::Barred);
-        (mapped || self.free | self.resident == 0)
-            && self.dirty & !self.resident == 0
-            && self.reserved & !self.idle() == 0
+    /// Free and not resident.
+    pub fn decommitted(&self) -> u64 {
+        self.free & !self.resident
     }
+
+    fn is_consistent(&self) -> bool {
+        (self.dirty | self.faulted) & !self.resident == 0
+            && self.reserved & !self.idle() == 0
+            && self.idle() & !self.mapped == 0
+    }
+}
+
+/// [`WHOLE`] or nothing.
+pub fn whole_if(condition: bool) -> u64 {
+    if condition { WHOLE } else { 0 }
 }
 
 /// Which free pages a search accepts.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub enum Fit {
+    /// Resident ones beside some that are in use. Taking those first lets whole huge pages come free.
+    Filler,
     Resident,
-    Cold,
     Any,
 }
 
 impl Fit {
-    const ALL: [Self; 3] = [Self::Resident, Self::Cold, Self::Any];
+    const ALL: [Self; 3] = [Self::Filler, Self::Resident, Self::Any];
 
     #[inline]
-    pub fn pages(self, frame: &Frame) -> u64 {
+    pub fn pages(self, huge: &HugePage) -> u64 {
+        self.pages_or_promised(huge) & !huge.promised
+    }
+
+    #[inline]
+    pub fn pages_or_promised(self, huge: &HugePage) -> u64 {
         match self {
-            Self::Resident => frame.idle(),
-            Self::Cold => frame.free & !frame.resident,
-            Self::Any => frame.free,
+            Self::Filler => huge.idle() & whole_if(huge.free != WHOLE),
+            Self::Resident => huge.idle(),
+            Self::Any => huge.free,
         }
     }
 }
 
+/// The map's record of one huge page. All zeroes is one with no free page.
 #[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Entry {
-    frame: Frame,
+pub struct Entry {
+    huge: HugePage,
     leaf: [Gaps; 3],
-    /// The node whose halves meet between this frame and the next.
+    /// The node whose halves meet between this huge page and the next.
     inner: [Gaps; 3],
 }
 
 /// The state of a region's pages.
-#[repr(C)]
+#[derive(Default)]
 pub struct PageMap {
-    /// Frames from here on have never been edited.
-    len: usize,
-    /// Boundaries between frames of different backing. Each costs the kernel a mapping.
-    seams: usize,
-    entries: [Entry; FRAMES_PER_REGION.next_power_of_two()],
+    /// None, or a power of two.
+    entries: &'static mut [Entry],
 }
 
-/// The frames that `pages` touch.
+/// The huge pages that `pages` touch.
 #[inline]
-pub fn frames_over(pages: &Range<usize>) -> Range<usize> {
-    pages.start / PAGES_PER_FRAME..pages.end.div_ceil(PAGES_PER_FRAME)
+pub fn huge_pages_over(pages: &Range<usize>) -> Range<usize> {
+    pages.start / PAGES_PER_HUGE_PAGE..pages.end.div_ceil(PAGES_PER_HUGE_PAGE)
 }
 
-/// The frames that lie wholly within `pages`.
-pub fn frames_within(pages: &Range<usize>) -> Range<usize> {
-    let first = pages.start.div_ceil(PAGES_PER_FRAME);
-    first..first.max(pages.end / PAGES_PER_FRAME)
+/// The huge pages that lie wholly within `pages`.
+pub fn huge_pages_within(pages: &Range<usize>) -> Range<usize> {
+    let first = pages.start.div_ceil(PAGES_PER_HUGE_PAGE);
+    first..first.max(pages.end / PAGES_PER_HUGE_PAGE)
 }
 
-/// The pages of `frames`.
-pub fn pages_of(frames: &Range<usize>) -> Range<usize> {
-    frames.start * PAGES_PER_FRAME..frames.end * PAGES_PER_FRAME
+/// The pages of `huge pages`.
+pub fn pages_of(huge_pages: &Range<usize>) -> Range<usize> {
+    huge_pages.start * PAGES_PER_HUGE_PAGE..huge_pages.end * PAGES_PER_HUGE_PAGE
 }
 
-/// Each frame that `pages` touch, with the mask of those pages in it.
+/// Each huge page that `pages` touch, with the mask of those pages in it.
 #[inline]
 pub fn split(pages: &Range<usize>) -> impl Iterator<Item = (usize, u64)> + use<> {
     let (start, end) = (pages.start, pages.end);
-    let frames = if start < end { frames_over(pages) } else { 0..0 };
-    frames.map(move |index| {
-        let first = index * PAGES_PER_FRAME;
-        (index, mask(start.saturating_sub(first)..PAGES_PER_FRAME.min(end - first)))
+    let huge_pages = if start < end { huge_pages_over(pages) } else { 0..0 };
+    huge_pages.map(move |index| {
+        let first = index * PAGES_PER_HUGE_PAGE;
+        (index, mask(start.saturating_sub(first)..PAGES_PER_HUGE_PAGE.min(end - first)))
     })
 }
 
 impl PageMap {
     #[inline]
-    pub fn frame(&self, index: usize) -> &Frame {
-        &self.entries[index].frame
+    pub fn huge_page(&self, index: usize) -> &HugePage {
+        &self.entries[index].huge
     }
 
-    /// The frames that have ever been edited.
-    pub fn frames(&self) -> Range<usize> {
-        0..self.len
+    /// The pages that it knows of.
+    pub fn pages(&self) -> Range<usize> {
+        0..self.entries.len() * PAGES_PER_HUGE_PAGE
     }
 
-    pub fn seams(&self) -> usize {
-        self.seams
+    /// Doubles the map. `enlarge` returns the entries that it is given with as many more of all
+    /// zeroes behind them, or one if there were none. The new pages are free.
+    pub fn widen(&mut self, enlarge: impl FnOnce(&'static mut [Entry]) -> &'static mut [Entry]) {
+        let before = self.entries.len();
+        self.entries = enlarge(core::mem::take(&mut self.entries));
+        let new = before..self.entries.len().min(HUGE_PAGES_PER_REGION);
+        if before > 0 {
+            Fit::ALL.into_iter().for_each(|fit| _ = self.rejoin(fit, self.height(), 0));
+        }
+        self.edit(&pages_of(&new), |huge, _| huge.free = WHOLE);
     }
 
-    /// Changes each frame that `pages` touch, given the mask of those pages in it.
+    /// Changes each huge page that `pages` touch, given the mask of those pages in it.
     #[inline]
-    pub fn edit(&mut self, pages: &Range<usize>, mut change: impl FnMut(&mut Frame, u64)) {
+    pub fn edit(&mut self, pages: &Range<usize>, mut change: impl FnMut(&mut HugePage, u64)) {
         let mut stale = [false; 3];
         for (index, mask) in split(pages) {
             let entry = &mut self.entries[index];
-            let before = entry.frame;
-            change(&mut entry.frame, mask);
-            debug_assert!(entry.frame.is_consistent());
-            debug_assert_eq!(entry.frame.backing, before.backing);
+            let before = entry.huge;
+            change(&mut entry.huge, mask);
+            debug_assert!(entry.huge.is_consistent());
             for fit in Fit::ALL {
-                if fit.pages(&entry.frame) != fit.pages(&before) {
-                    entry.leaf[fit as usize] = Gaps::of(fit.pages(&entry.frame));
+                if fit.pages(&entry.huge) != fit.pages(&before) {
+                    entry.leaf[fit as usize] = Gaps::of(fit.pages(&entry.huge));
                     stale[fit as usize] = true;
                 }
             }
         }
         for fit in Fit::ALL {
             if stale[fit as usize] {
-                self.summarise(fit, frames_over(pages));
-            }
-        }
-    }
-
-    /// Records what now lies behind `frames`. This must precede their first edit.
-    pub fn set_backing(&mut self, frames: &Range<usize>, backing: Backing) {
-        let seams = |map: &Self| {
-            let differs = |&index: &usize| map.frame(index - 1).backing != map.frame(index).backing;
-            (frames.start.max(1)..=frames.end).filter(differs).count()
-        };
-        self.seams -= seams(self);
-        self.entries[frames.clone()].iter_mut().for_each(|entry| entry.frame.backing = backing);
-        self.seams += seams(self);
-        let height = self.height();
-        self.len = self.len.max(frames.end);
-        for level in height + 1..=self.height() {
-            for fit in Fit::ALL {
-                self.rejoin(fit, level, 0);
+                self.summarise(fit, huge_pages_over(pages));
             }
         }
     }
 
     #[inline]
     fn height(&self) -> u32 {
-        usize::BITS - self.len.saturating_sub(1).leading_zeros()
+        self.entries.len().max(1).ilog2()
     }
 
-    /// The summary of the `index`th stretch of `1 << level` frames.
+    /// The summary of the `index`th stretch of `1 << level` huge pages.
     #[inline]
     fn gaps(&self, fit: Fit, level: u32, index: usize) -> Gaps {
         match level {
@@ -207,15 +217,15 @@ impl PageMap {
     fn rejoin(&mut self, fit: Fit, level: u32, index: usize) -> bool {
         let (low, high) =
             (self.gaps(fit, level - 1, 2 * index), self.gaps(fit, level - 1, 2 * index + 1));
-        let joined = Gaps::join(low, high, (PAGES_PER_FRAME as u32) << (level - 1));
+        let joined = Gaps::join(low, high, (PAGES_PER_HUGE_PAGE as u32) << (level - 1));
         core::mem::replace(&mut self.entries[inner(level, index)].inner[fit as usize], joined)
             != joined
     }
 
-    fn summarise(&mut self, fit: Fit, frames: Range<usize>) {
+    fn summarise(&mut self, fit: Fit, huge_pages: Range<usize>) {
         for level in 1..=self.height() {
             let mut changed = false;
-            for index in frames.start >> level..((frames.end - 1) >> level) + 1 {
+            for index in huge_pages.start >> level..((huge_pages.end - 1) >> level) + 1 {
                 changed |= self.rejoin(fit, level, index);
             }
             if !changed {
@@ -227,13 +237,12 @@ impl PageMap {
     /// The length of the longest stretch of pages that `fit` accepts.
     #[inline]
     pub fn longest(&self, fit: Fit) -> usize {
-        self.gaps(fit, self.height(), 0).longest as usize
+        if self.entries.is_empty() { 0 } else { self.gaps(fit, self.height(), 0).longest as usize }
     }
 
     /// The lowest `count` pages in a row that `fit` accepts, starting on a multiple of `align`.
     ///
-    /// With an alignment it may pass over a tight fit, but not over one made of whole frames. Those
-    /// are what is mapped for a request, which would otherwise search and map for ever.
+    /// With an alignment it may pass over a tight fit, but not over one made of whole huge pages.
     pub fn find(&self, fit: Fit, count: usize, align: usize) -> Option<Range<usize>> {
         let aligned =
             |start: usize| start.next_multiple_of(align)..start.next_multiple_of(align) + count;
@@ -241,12 +250,12 @@ impl PageMap {
         if align == 1 || self.accepts(fit, &tight) {
             return Some(tight);
         }
-        let in_whole_frames = || {
-            let [count, align] = [count, align].map(|pages| pages.div_ceil(PAGES_PER_FRAME));
-            self.find_frames_below(self.len, count, align, |frame| fit.pages(frame) == WHOLE)
-                .map(|frames| pages_of(&frames).start)
+        let in_whole_huge_pages = || {
+            let [count, align] = [count, align].map(|pages| pages.div_ceil(PAGES_PER_HUGE_PAGE));
+            self.find_huge_pages(count, align, |huge| fit.pages(huge) == WHOLE)
+                .map(|huge_pages| pages_of(&huge_pages).start)
         };
-        self.first_fit(fit, count + align - 1).or_else(in_whole_frames).map(aligned)
+        self.first_fit(fit, count + align - 1).or_else(in_whole_huge_pages).map(aligned)
     }
 
     fn first_fit(&self, fit: Fit, count: usize) -> Option<usize> {
@@ -260,18 +269,18 @@ impl PageMap {
             if (low.longest as usize) < count {
                 index += 1;
                 if (low.tail + self.gaps(fit, level, index).head) as usize >= count {
-                    return Some((index << level) * PAGES_PER_FRAME - low.tail as usize);
+                    return Some((index << level) * PAGES_PER_HUGE_PAGE - low.tail as usize);
                 }
             }
         }
-        let run = runs(fit.pages(self.frame(index))).find(|run| run.len() >= count)?;
-        Some(index * PAGES_PER_FRAME + run.start)
+        let run = runs(fit.pages(self.huge_page(index))).find(|run| run.len() >= count)?;
+        Some(index * PAGES_PER_HUGE_PAGE + run.start)
     }
 
     /// Whether `fit` accepts all of `pages`.
     pub fn accepts(&self, fit: Fit, pages: &Range<usize>) -> bool {
-        frames_over(pages).end <= self.len
-            && split(pages).all(|(index, mask)| mask & !fit.pages(self.frame(index)) == 0)
+        pages.end <= self.pages().end
+            && split(pages).all(|(index, mask)| mask & !fit.pages(self.huge_page(index)) == 0)
     }
 
     /// The first pages in a row, `most` at most, that `pick` selects `within` a range.
@@ -279,12 +288,12 @@ impl PageMap {
         &self,
         within: &Range<usize>,
         most: usize,
-        pick: impl Fn(&Frame) -> u64,
+        pick: impl Fn(&HugePage) -> u64,
     ) -> Option<Range<usize>> {
         let mut found: Option<Range<usize>> = None;
-        for (index, mask) in split(within) {
-            let first = index * PAGES_PER_FRAME;
-            let run = runs(pick(self.frame(index)) & mask)
+        for (index, mask) in split(&(within.start..within.end.min(self.pages().end))) {
+            let first = index * PAGES_PER_HUGE_PAGE;
+            let run = runs(pick(self.huge_page(index)) & mask)
                 .next()
                 .map(|run| first + run.start..first + run.end);
             match (&mut found, run) {
@@ -298,26 +307,16 @@ impl PageMap {
         found
     }
 
-    /// The lowest `count` frames in a row that `pick` selects, starting on a multiple of `align`.
-    pub fn find_frames(
+    /// The lowest `count` huge pages in a row that `pick` selects, starting on a multiple of `align`.
+    pub fn find_huge_pages(
         &self,
         count: usize,
         align: usize,
-        pick: impl Fn(&Frame) -> bool,
-    ) -> Option<Range<usize>> {
-        self.find_frames_below(FRAMES_PER_REGION, count, align, pick)
-    }
-
-    fn find_frames_below(
-        &self,
-        end: usize,
-        count: usize,
-        align: usize,
-        pick: impl Fn(&Frame) -> bool,
+        pick: impl Fn(&HugePage) -> bool,
     ) -> Option<Range<usize>> {
         let mut start = 0;
-        while start + count <= end {
-            match (start..start + count).rfind(|&index| !pick(self.frame(index))) {
+        while start + count <= self.entries.len() {
+            match (start..start + count).rfind(|&index| !pick(self.huge_page(index))) {
                 Some(obstacle) => start = (obstacle + 1).next_multiple_of(align),
                 None => return Some(start..start + count),
             }
@@ -336,31 +335,33 @@ fn inner(level: u32, index: usize) -> usize {
 mod tests {
     use super::*;
 
-    fn empty() -> Box<PageMap> {
-        let make = || Box::new(PageMap { len: 0, seams: 0, entries: [Entry::default(); _] });
-        std::thread::Builder::new().stack_size(16 << 20).spawn(make).unwrap().join().unwrap()
+    fn doubled(entries: &'static mut [Entry]) -> &'static mut [Entry] {
+        let mut more = entries.to_vec();
+        more.resize((2 * entries.len()).max(1), Entry::default());
+        more.leak()
     }
 
     #[test]
     fn searches_agree_with_a_scan() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut map = empty();
+        let mut map = PageMap::default();
         for round in 0..1500 {
-            if round % 200 == 0 {
-                map.set_backing(&(map.len..map.len + random.usize(1..12)), Backing::Small);
+            if round % 250 == 0 {
+                map.widen(doubled);
             }
-            let end = map.len * PAGES_PER_FRAME;
+            let end = map.pages().end;
             let start = random.usize(..end);
             let pages = start..end.min(start + 1 + random.usize(..200));
             let (free, resident) = (random.bool(), random.bool());
             let set = |word: u64, mask: u64, on: bool| if on { word | mask } else { word & !mask };
-            map.edit(&pages, |frame, mask| {
-                frame.free = set(frame.free, mask, free);
-                frame.resident = set(frame.resident, mask, resident);
+            map.edit(&pages, |huge, mask| {
+                huge.mapped = WHOLE;
+                huge.free = set(huge.free, mask, free);
+                huge.resident = set(huge.resident, mask, resident);
             });
             for fit in Fit::ALL {
                 let accepted: Vec<bool> = (0..end)
-                    .map(|page| fit.pages(map.frame(page / 64)) >> (page % 64) & 1 == 1)
+                    .map(|page| fit.pages(map.huge_page(page / 64)) >> (page % 64) & 1 == 1)
                     .collect();
                 let count = 1 + random.usize(..150);
                 let expected = accepted.windows(count).position(|pages| pages.iter().all(|&it| it));
@@ -372,21 +373,10 @@ mod tests {
                 let expected = first
                     .map(|first| first..(first..end).find(|&page| !accepted[page]).unwrap_or(end));
                 assert_eq!(
-                    map.stretch(&(start..end), usize::MAX, |frame| fit.pages(frame)),
+                    map.stretch(&(start..end), usize::MAX, |huge| fit.pages(huge)),
                     expected
                 );
             }
         }
-    }
-
-    #[test]
-    fn seams_follow_the_backing() {
-        let mut map = empty();
-        map.set_backing(&(0..10), Backing::Huge);
-        map.set_backing(&(3..5), Backing::Small);
-        assert_eq!(map.seams(), 3);
-        map.set_backing(&(2..6), Backing::Huge);
-        assert_eq!(map.seams(), 1);
-        assert_eq!(map.find_frames(3, 4, |frame| frame.backing == Backing::Unmapped), Some(12..15));
     }
 }

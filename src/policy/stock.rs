@@ -1,10 +1,10 @@
 //! How much memory the helper prefaults ahead of demand.
 
-use super::units::{CHUNK_MAX, FRAME, KIB, MIB};
+use super::units::{CHUNK_MAX, HUGE_PAGE, KIB, MIB};
 use core::time::Duration;
 
-/// A heap smaller than this has no helper.
-pub const HELPER_THRESHOLD: usize = 32 * MIB;
+/// A heap smaller than this keeps no stock.
+pub const SMALLEST_HEAP: usize = 32 * MIB;
 
 /// This much demand calls the helper whatever the marks say, since it may raise them.
 pub const NOTABLE_DEMAND: usize = 8 * MIB;
@@ -17,6 +17,9 @@ const SHARE: usize = 8;
 
 /// Enough to ride out a late wake-up of the helper, if four requests are not more.
 const AMPLE: usize = 16 * MIB;
+
+/// Stock that the program turns out not to want is waste, so there is never more than this.
+const MOST: usize = 32 * MIB;
 
 /// About what one core writes to memory that is in no cache.
 const WRITTEN_PER_MICROSECOND: usize = 8 * KIB;
@@ -37,6 +40,8 @@ pub struct Marks {
 }
 
 impl Demand {
+    pub const NONE: Self = Self { recent: 0, halved_at: 0 };
+
     pub fn add(&mut self, bytes: usize, now: u64) {
         let halvings = now.saturating_sub(self.halved_at) / HALF_LIFE;
         self.halved_at += halvings * HALF_LIFE;
@@ -45,8 +50,8 @@ impl Demand {
 
     /// The marks for requests of about `request` bytes. Part of a request is of no use as stock.
     pub fn marks(&self, request: usize) -> Marks {
-        let step = request.max(1).next_multiple_of(FRAME);
-        let steps = (self.recent / SHARE).min(AMPLE.max(4 * step)) / step;
+        let step = request.max(1).next_multiple_of(HUGE_PAGE);
+        let steps = (self.recent / SHARE).min((4 * step).clamp(AMPLE, MOST)) / step;
         Marks { low: (steps - steps / 4) * step, target: steps * step, step }
     }
 }
@@ -57,7 +62,7 @@ impl Demand {
 /// bandwidth. So unless the stock is nearly gone, the helper waits until that should be done.
 pub fn head_start(request: usize, stock: usize) -> Option<Duration> {
     let micros = request.min(CHUNK_MAX) / WRITTEN_PER_MICROSECOND;
-    (request >= FRAME && stock / 2 >= request).then(|| Duration::from_micros(micros as u64))
+    (request >= HUGE_PAGE && stock / 2 >= request).then(|| Duration::from_micros(micros as u64))
 }
 
 #[cfg(test)]

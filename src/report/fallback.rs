@@ -5,7 +5,7 @@ use core::fmt;
 #[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Fallback {
-    /// Transparent huge pages are turned off, or larger than 2 MiB.
+    /// Transparent huge pages are turned off or larger than 2 MiB, or the kernel has none left.
     NoHugePages,
     /// The hugetlb pool could not supply the latest request.
     NoHugetlb,
@@ -19,10 +19,13 @@ pub enum Fallback {
     NoHelper,
     /// Memory is running out, so fresh pages are neither prefaulted nor huge.
     LowMemory,
+    /// The kernel will not say which pages the program writes, so only blocks of up to 4 KiB get huge
+    /// pages.
+    NoEvidence,
 }
 
 impl Fallback {
-    pub(crate) const ALL: [Self; 7] = [
+    pub(crate) const ALL: [Self; 8] = [
         Self::NoHugePages,
         Self::NoHugetlb,
         Self::NoPlacement,
@@ -30,6 +33,7 @@ impl Fallback {
         Self::NoMembarrier,
         Self::NoHelper,
         Self::LowMemory,
+        Self::NoEvidence,
     ];
 }
 
@@ -43,6 +47,7 @@ impl fmt::Display for Fallback {
             Self::NoMembarrier => "no membarrier",
             Self::NoHelper => "the helper could not be started",
             Self::LowMemory => "memory is low",
+            Self::NoEvidence => "the page map is hidden",
         })
     }
 }

@@ -30,6 +30,7 @@ macro_rules! figures {
         pub struct Stats {
             $($(#[doc = $doc])* pub $name: $type,)*
             nodes: Few<NodeStats, NODES_MAX>,
+            dense_sizes: Few<usize, 32>,
             fallbacks: Few<Fallback, { Fallback::ALL.len() }>,
         }
 
@@ -85,6 +86,8 @@ figures! {
     prefaulted_by_workers: u64, Bytes;
     /// Memory that the helper has prefaulted.
     prefaulted_by_helper: u64, Bytes;
+    /// Memory that was prefaulted, or part of a huge page, and went back without having been used.
+    prefaulted_unused: u64, Bytes;
     /// Memory given back to the kernel.
     purged: u64, Bytes;
     /// How many times memory was given back.
@@ -99,6 +102,20 @@ impl Stats {
     /// The figures of each node in use, in order, 64 at most. Interleaved memory is shared evenly.
     pub fn nodes(&self) -> &[NodeStats] {
         self.nodes.as_slice()
+    }
+
+    /// The sizes of block that the program has been seen to fill, and that so get huge pages. Each is a
+    /// power of two, and stands for the blocks from over half of it up to it. Those of up to 4 KiB
+    /// need no evidence, and are not listed.
+    pub fn dense_sizes(&self) -> &[usize] {
+        self.dense_sizes.as_slice()
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(crate) fn add_dense_size(&mut self, size: usize) {
+        if let Err(index) = self.dense_sizes().binary_search(&size) {
+            self.dense_sizes.insert(index, size);
+        }
     }
 
     /// What the heap is doing without.
@@ -152,6 +169,14 @@ impl fmt::Display for Stats {
         self.write_row(f, "chunk_hit_rate", Rate(self.chunk_hits, self.chunk_misses), |it| {
             Rate(it.chunk_hits, it.chunk_misses)
         })?;
+        match self.dense_sizes() {
+            [] => write!(f, "{:22}{:>14}", "dense sizes", "none"),
+            [first, rest @ ..] => {
+                write!(f, "{:22}{}", "dense sizes", SizeBand(*first))?;
+                rest.iter().try_for_each(|&size| write!(f, "; {}", SizeBand(size)))
+            }
+        }?;
+        writeln!(f)?;
         match self.fallbacks() {
             [] => write!(f, "{:22}{:>14}", "fallbacks", "none"),
             [first, rest @ ..] => {
@@ -189,6 +214,17 @@ impl fmt::Display for Cell {
     }
 }
 
+/// The sizes from half of this power of two, which is 8 KiB or more, up to it.
+struct SizeBand(usize);
+
+impl fmt::Display for SizeBand {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let power = ((self.0 / 2).ilog2() / 10).clamp(1, 3);
+        let (size, unit) = (self.0 >> (10 * power), ["KiB", "MiB", "GiB"][power as usize - 1]);
+        write!(f, "{}-{size} {unit}", size / 2)
+    }
+}
+
 /// What the unused places of a [`Few`] hold.
 trait Blank: Copy {
     fn blank() -> Self;
@@ -197,6 +233,12 @@ trait Blank: Copy {
 impl Blank for NodeStats {
     fn blank() -> Self {
         Self::default()
+    }
+}
+
+impl Blank for usize {
+    fn blank() -> Self {
+        0
     }
 }
 

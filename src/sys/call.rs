@@ -6,6 +6,14 @@ use libc::{c_int, c_long};
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub struct Errno(pub c_int);
 
+#[cfg(test)]
+type Interceptor = fn(c_long, &[usize; 6]) -> Result<(), Errno>;
+
+/// Sees each call's number and arguments before the kernel does, and may refuse it. It holds for the
+/// whole process, so a test that sets it runs in a child of its own.
+#[cfg(test)]
+pub static INTERCEPTOR: std::sync::OnceLock<Interceptor> = std::sync::OnceLock::new();
+
 /// Makes system call `number`, and leaves `errno` as it was: `free` must not change it.
 ///
 /// # Safety
@@ -14,7 +22,7 @@ pub unsafe fn call<const N: usize>(number: c_long, arguments: [usize; N]) -> Res
     let mut all = [0; 6];
     all[..N].copy_from_slice(&arguments);
     #[cfg(test)]
-    super::fault::intercept(number, &all)?;
+    INTERCEPTOR.get().map_or(Ok(()), |intercept| intercept(number, &all))?;
     let [a, b, c, d, e, f] = all;
     // SAFETY: the caller vouches for the call, and `errno` belongs to this thread.
     unsafe {

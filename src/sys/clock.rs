@@ -12,6 +12,10 @@ fn read(clock: libc::clockid_t) -> Duration {
 /// Milliseconds since boot, a few of them late. It takes nanoseconds and no system call.
 #[inline]
 pub fn millis() -> u64 {
+    #[cfg(test)]
+    if let now @ 1.. = super::fault::CLOCK.load(core::sync::atomic::Ordering::Relaxed) {
+        return now;
+    }
     read(libc::CLOCK_MONOTONIC_COARSE).as_millis() as u64
 }
 

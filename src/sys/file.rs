@@ -70,12 +70,12 @@ pub fn uninterrupted(mut call: impl FnMut() -> c_long) -> Option<usize> {
 }
 
 /// A descriptor that is open for reading.
-struct File(usize);
+pub struct File(usize);
 
 impl File {
     /// Not inlined, so that the path has left the stack before the contents arrive.
     #[inline(never)]
-    fn open(path: fmt::Arguments) -> Option<Self> {
+    pub fn open(path: fmt::Arguments) -> Option<Self> {
         let mut name = Text::<CAPACITY>::new();
         write!(name, "{path}\0").ok()?;
         let here = c_long::from(libc::AT_FDCWD);
@@ -85,6 +85,14 @@ impl File {
             libc::syscall(libc::SYS_openat, here, name.bytes.as_ptr(), flags)
         })
         .map(Self)
+    }
+
+    /// Fills `into` with the bytes from `offset` on.
+    pub fn fill_from(&self, offset: u64, into: &mut [u8]) -> Option<()> {
+        let (buffer, len) = (into.as_mut_ptr(), into.len());
+        // SAFETY: the kernel writes at most `len` bytes to memory that we hold exclusively.
+        let read = || unsafe { libc::syscall(libc::SYS_pread64, self.0, buffer, len, offset) };
+        (uninterrupted(read)? == len).then_some(())
     }
 
     fn read(&self, into: &mut [u8]) -> Option<usize> {

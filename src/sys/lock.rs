@@ -1,16 +1,16 @@
 //! A futex lock that is valid as zeroed memory and can be held across `fork`.
 //!
-//! Other libraries' fork handlers may allocate while ours holds every lock. That thread is then
-//! alone in the heap and between two operations, so it passes through the locks that it holds.
+//! Its word names the thread that holds it, so a `fork` in a signal handler can tell that it has
+//! interrupted the heap. Other libraries' fork handlers may allocate while ours holds every lock.
+//! That thread is then alone in the heap and between two operations, so it passes through them.
 
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sys::sync::{AtomicU32, SPINS, is_forking, wait, wake};
+use crate::sys::sync::{AtomicU32, SPINS, is_forking, this_thread, wait, wake};
 use core::cell::UnsafeCell;
 use core::ops::{Deref, DerefMut};
 
 const OPEN: u32 = 0;
-const HELD: u32 = 1;
-const AWAITED: u32 = 2;
+const AWAITED: u32 = 1;
 
 /// Guards a `T`.
 #[derive(Default)]
@@ -23,14 +23,11 @@ pub struct Lock<T> {
 // SAFETY: the lock lets one thread at a time reach the value.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
-impl Lock<()> {
-    /// A lock that guards a task rather than a value, in the given state word.
-    pub const fn with_state(state: AtomicU32) -> Self {
-        Self { state, value: UnsafeCell::new(()) }
-    }
-}
-
 impl<T> Lock<T> {
+    pub const fn new(value: T) -> Self {
+        Self { state: AtomicU32::new(OPEN), value: UnsafeCell::new(value) }
+    }
+
     #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
         self.try_lock().unwrap_or_else(|| Guard { lock: self, unlocks: self.contend() })
@@ -38,8 +35,14 @@ impl<T> Lock<T> {
 
     #[inline]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        let taken = self.state.compare_exchange(OPEN, HELD, Acquire, Relaxed).is_ok();
+        let taken = self.state.compare_exchange(OPEN, this_thread(), Acquire, Relaxed).is_ok();
         taken.then(|| Guard { lock: self, unlocks: true })
+    }
+
+    /// Takes the lock, unless it is `thread` that has it now.
+    pub fn lock_unless_held_by(&self, thread: u32) -> Option<Guard<'_, T>> {
+        self.try_lock()
+            .or_else(|| (self.state.load(Relaxed) & !AWAITED != thread).then(|| self.lock()))
     }
 
     /// Waits for the lock. Returns false if this thread holds it already, for a `fork`.
@@ -48,18 +51,22 @@ impl<T> Lock<T> {
         if is_forking() {
             return false;
         }
+        let replace = |old, new| self.state.compare_exchange(old, new, Acquire, Relaxed).is_ok();
         for _ in 0..SPINS {
             core::hint::spin_loop();
-            if self.state.load(Relaxed) == OPEN
-                && self.state.compare_exchange(OPEN, HELD, Acquire, Relaxed).is_ok()
-            {
+            if self.state.load(Relaxed) == OPEN && replace(OPEN, this_thread()) {
                 return true;
             }
         }
-        while self.state.swap(AWAITED, Acquire) != OPEN {
-            wait(&self.state, AWAITED, None);
+        loop {
+            match self.state.compare_exchange(OPEN, this_thread() | AWAITED, Acquire, Relaxed) {
+                Ok(_) => return true,
+                Err(held) if replace(held, held | AWAITED) => {
+                    wait(&self.state, held | AWAITED, None)
+                }
+                Err(_) => {}
+            }
         }
-        true
     }
 }
 
@@ -67,6 +74,8 @@ impl<T> Lock<T> {
 pub trait Hold {
     /// Takes the lock without a guard.
     fn hold(&self);
+
+    fn is_held_by_this_thread(&self) -> bool;
 
     /// Opens the lock, whether or not it is held.
     ///
@@ -80,9 +89,13 @@ impl<T> Hold for Lock<T> {
         core::mem::forget(self.lock());
     }
 
+    fn is_held_by_this_thread(&self) -> bool {
+        self.state.load(Relaxed) & !AWAITED == this_thread()
+    }
+
     #[inline]
     unsafe fn open(&self) {
-        if self.state.swap(OPEN, Release) == AWAITED {
+        if self.state.swap(OPEN, Release) & AWAITED != 0 {
             wake(&self.state);
         }
     }

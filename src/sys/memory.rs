@@ -74,17 +74,6 @@ pub fn address_space_limit() -> Option<usize> {
     (lower != u64::MAX).then_some(lower as usize)
 }
 
-/// Where the pages of a new mapping come from.
-#[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub enum Source {
-    /// Ordinary memory, faulted in on first touch.
-    Lazy,
-    /// Small pages, faulted in before the call returns, and so before any advice or policy.
-    Populated,
-    /// The hugetlb pool of this page size.
-    Hugetlb(usize),
-}
-
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 
 fn mmap(hint: usize, len: usize, access: c_int, flags: c_int) -> Result<usize, Errno> {
@@ -99,16 +88,33 @@ pub fn map(len: usize) -> Result<Extent, Errno> {
     mmap(0, len, READ_WRITE, 0).map(|start| Extent::new(start, len))
 }
 
-/// Maps zeroed memory at exactly `extent`, or fails with `EEXIST` if any of it is taken.
-pub fn map_at(extent: Extent, source: Source) -> Result<(), Errno> {
-    let flags = match source {
-        Source::Lazy => 0,
-        Source::Populated => libc::MAP_POPULATE,
-        Source::Hugetlb(size) => {
-            libc::MAP_HUGETLB | (size.ilog2() as c_int) << libc::MAP_HUGE_SHIFT
-        }
-    };
-    let start = mmap(extent.start, extent.len, READ_WRITE, flags | libc::MAP_FIXED_NOREPLACE)?;
+/// Takes addresses wherever there is room. No page is faulted in before they are [`open`]ed, even
+/// under `mlockall`, so advice and a policy can come first.
+pub fn reserve(len: usize) -> Result<Extent, Errno> {
+    mmap(0, len, libc::PROT_NONE, 0).map(|start| Extent::new(start, len))
+}
+
+/// The same at exactly `extent`. It fails with `EEXIST` if any of that is taken.
+pub fn reserve_at(extent: Extent) -> Result<(), Errno> {
+    mmap_at(extent, libc::PROT_NONE, 0)
+}
+
+/// Lets `extent` be read and written, and nothing else.
+///
+/// # Safety
+/// It is the caller's.
+pub unsafe fn open(extent: Extent) -> Result<(), Errno> {
+    // SAFETY: as the caller promises.
+    unsafe { call(libc::SYS_mprotect, [extent.start, extent.len, READ_WRITE as usize]) }.map(drop)
+}
+
+/// Maps zeroed memory at exactly `extent`, with more `flags` for `mmap`.
+pub fn map_at(extent: Extent, flags: c_int) -> Result<(), Errno> {
+    mmap_at(extent, READ_WRITE, flags)
+}
+
+fn mmap_at(extent: Extent, access: c_int, flags: c_int) -> Result<(), Errno> {
+    let start = mmap(extent.start, extent.len, access, flags | libc::MAP_FIXED_NOREPLACE)?;
     if start == extent.start {
         return Ok(());
     }
@@ -118,9 +124,9 @@ pub fn map_at(extent: Extent, source: Source) -> Result<(), Errno> {
     Err(Errno(libc::EEXIST))
 }
 
-/// Maps `len` zeroed bytes on a multiple of `align`. Both are multiples of the page size.
-pub fn map_aligned(len: usize, align: usize) -> Result<Extent, Errno> {
-    let room = map(len.checked_add(align).ok_or(Errno(libc::ENOMEM))?)?;
+/// [`reserve`]s `len` bytes on a multiple of `align`. Both are multiples of the page size.
+pub fn reserve_aligned(len: usize, align: usize) -> Result<Extent, Errno> {
+    let room = reserve(len.checked_add(align - page_size()).ok_or(Errno(libc::ENOMEM))?)?;
     let kept = Extent::new(room.start.next_multiple_of(align), len);
     for spare in [Extent::between(room.start, kept.start), Extent::between(kept.end(), room.end())]
     {
@@ -150,7 +156,7 @@ pub fn prefetch(#[allow(unused_variables, reason = "on other processors")] addre
 
 /// Asks the kernel for a stretch of `len` addresses that is vacant at this moment.
 pub fn vacant(len: usize) -> Result<Extent, Errno> {
-    let extent = Extent::new(mmap(0, len, libc::PROT_NONE, libc::MAP_NORESERVE)?, len);
+    let extent = reserve(len)?;
     // SAFETY: the mapping was made just now, and nobody else knows of it.
     unsafe { unmap(extent) }.map(|()| extent)
 }
@@ -218,14 +224,22 @@ pub unsafe fn discard(extent: Extent) -> Result<(), Errno> {
     unsafe { call(libc::SYS_madvise, [extent.start, extent.len, advice]) }.map(drop)
 }
 
-/// Sets the low bit of one byte of `report` for each resident page from `start` on.
-pub fn residency(start: usize, report: &mut [u8]) -> Result<(), Errno> {
-    let len = report.len() * page_size();
-    #[cfg(test)]
-    if super::fault::PAGE_SIZES.get().is_some() {
-        return Err(Errno(libc::ENOSYS));
+/// Undoes the protection, locks and advice that a program can have given to `extent`, other than
+/// the advice on huge pages. The kernel skips each step at once where it has nothing to undo.
+///
+/// # Safety
+/// `extent` is the caller's.
+pub unsafe fn reset(extent: Extent) {
+    const GUARD_REMOVE: c_int = 103;
+    use libc::{MADV_DODUMP, MADV_DOFORK, MADV_KEEPONFORK, MADV_NORMAL, MADV_UNMERGEABLE};
+    // SAFETY: as the caller promises. None of these changes the contents.
+    unsafe {
+        _ = open(extent);
+        _ = call(libc::SYS_munlock, [extent.start, extent.len]);
+        for advice in
+            [MADV_DOFORK, MADV_KEEPONFORK, MADV_DODUMP, MADV_NORMAL, MADV_UNMERGEABLE, GUARD_REMOVE]
+        {
+            _ = call(libc::SYS_madvise, [extent.start, extent.len, advice as usize]);
+        }
     }
-    // SAFETY: the kernel writes one byte for each page, which is the length of `report`.
-    unsafe { call(libc::SYS_mincore, [start, len, report.as_mut_ptr().expose_provenance()]) }
-        .map(drop)
 }

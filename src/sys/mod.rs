@@ -6,7 +6,8 @@
 #![allow(unsafe_code)]
 #![allow(clippy::new_without_default, reason = "exported under `internal` alone")]
 
-pub mod bell;
+#[cfg(target_pointer_width = "64")]
+pub mod bare_thread;
 pub mod call;
 pub mod cgroup;
 pub mod clock;
@@ -20,8 +21,10 @@ pub mod ids;
 pub mod lock;
 pub mod memory;
 pub mod numa;
+pub mod pagemap;
 #[cfg(feature = "pinned")]
 pub mod pin;
+pub mod sandbox;
 pub mod stderr;
 pub mod sync;
 #[cfg(all(any(feature = "checked", feature = "profile"), target_pointer_width = "64"))]

@@ -3,6 +3,7 @@
 use super::call::{Errno, call};
 use super::ids::NodeSet;
 use super::memory::{Extent, page_size};
+use super::sandbox::Risky;
 use super::topology::Node;
 
 /// The length of a node mask as the kernel wants it stated: one more than its bits.
@@ -19,6 +20,10 @@ const MPOL_MODE_FLAGS: usize = 0b111 << 13;
 const MPOL_F_MEMS_ALLOWED: usize = 1 << 2;
 /// The same on every architecture, and not yet in `libc` for all of them.
 const SYS_SET_MEMPOLICY_HOME_NODE: libc::c_long = 450;
+
+static MBIND: Risky = Risky::new(libc::SYS_mbind);
+static HOME_NODE: Risky = Risky::new(SYS_SET_MEMPOLICY_HOME_NODE);
+static MOVE_PAGES: Risky = Risky::new(libc::SYS_move_pages);
 
 /// Which nodes the kernel takes pages from.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -72,7 +77,8 @@ pub fn inherited_policy() -> Result<Policy, Errno> {
 /// Sets the policy for pages of `extent` that have yet to be faulted in.
 pub fn place(extent: Extent, policy: &Policy) -> Result<(), Errno> {
     let (mode, nodes) = match policy {
-        Policy::Default | Policy::Local => return Ok(()),
+        Policy::Default => (MPOL_DEFAULT, &NodeSet::EMPTY),
+        Policy::Local => return Ok(()),
         Policy::Prefer(nodes) if nodes.len() == 1 => (MPOL_PREFERRED, nodes),
         Policy::Prefer(nodes) => (MPOL_PREFERRED_MANY, nodes),
         Policy::Bind(nodes) => (MPOL_BIND, nodes),
@@ -80,14 +86,13 @@ pub fn place(extent: Extent, policy: &Policy) -> Result<(), Errno> {
     };
     let mask = nodes.words().as_ptr().expose_provenance();
     // SAFETY: the kernel reads the mask only, and a policy never changes what memory holds.
-    unsafe { call(libc::SYS_mbind, [extent.start, extent.len, mode, mask, MASK_BITS, 0]) }.map(drop)
+    unsafe { MBIND.call([extent.start, extent.len, mode, mask, MASK_BITS, 0]) }.map(drop)
 }
 
 /// Makes `node` the first choice among the several that `extent` was placed on. Needs Linux 5.17.
 pub fn place_first_on(extent: Extent, node: Node) -> Result<(), Errno> {
     // SAFETY: the call takes no pointer, and a policy never changes what memory holds.
-    unsafe { call(SYS_SET_MEMPOLICY_HOME_NODE, [extent.start, extent.len, node.0 as usize]) }
-        .map(drop)
+    unsafe { HOME_NODE.call([extent.start, extent.len, node.0 as usize]) }.map(drop)
 }
 
 /// The CPU that this thread runs on. It takes a few nanoseconds and no system call.
@@ -113,7 +118,7 @@ pub fn move_page(address: usize, node: Node) -> Result<(), Errno> {
         [(&raw const page).expose_provenance(), (&raw const node.0).expose_provenance()];
     let arguments = [0, 1, pages, nodes, (&raw mut status).expose_provenance(), 0];
     // SAFETY: the kernel reads one address and one node and writes one status. The page's contents stay.
-    unsafe { call(libc::SYS_move_pages, arguments) }.map(drop)
+    unsafe { MOVE_PAGES.call(arguments) }.map(drop)
 }
 
 /// The node that holds the page at `address`, if it is resident. It does not fault the page in.
@@ -122,6 +127,6 @@ pub fn node_of_page(address: usize) -> Result<Option<Node>, Errno> {
     let (pages, statuses) = (&raw const page, &raw mut status);
     let arguments = [0, 1, pages.expose_provenance(), 0, statuses.expose_provenance(), 0];
     // SAFETY: with no target nodes, the kernel only reads one address and writes one status.
-    unsafe { call(libc::SYS_move_pages, arguments) }?;
+    unsafe { MOVE_PAGES.call(arguments) }?;
     Ok(u32::try_from(status).ok().map(Node))
 }

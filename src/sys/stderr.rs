@@ -24,6 +24,20 @@ pub fn line(args: fmt::Arguments) {
     write(compose(args).as_str());
 }
 
+/// Ends the process over a block that is freed and is free already.
+#[cold]
+pub fn double_free(address: usize) -> ! {
+    line(format_args!("double free of {address:#x}"));
+    std::process::abort()
+}
+
+/// Ends the process over an address that is to be freed and is no block's.
+#[cold]
+pub fn invalid_pointer(address: usize) -> ! {
+    line(format_args!("invalid pointer: {address:#x} is free already, or was never allocated"));
+    std::process::abort()
+}
+
 /// Writes the heap's own text to standard error as it is: in one piece, unless it is very long.
 #[cold]
 pub fn text(args: fmt::Arguments) {

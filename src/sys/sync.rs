@@ -7,7 +7,9 @@ use super::call::call;
 use core::sync::atomic::{AtomicBool, compiler_fence};
 use core::time::Duration;
 
-pub use core::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicUsize, Ordering, fence};
+pub use core::sync::atomic::{
+    AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence,
+};
 
 /// How often a thread retries a lock before it sleeps. Locks are held for under a microsecond,
 /// and sleeping costs several.
@@ -28,9 +30,17 @@ pub fn wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
 
 /// Wakes one thread that sleeps in [`wait`] on `word`.
 pub fn wake(word: &AtomicU32) {
+    wake_up_to(word, 1);
+}
+
+pub fn wake_all(word: &AtomicU32) {
+    wake_up_to(word, i32::MAX as usize);
+}
+
+fn wake_up_to(word: &AtomicU32, count: usize) {
     let operation = (libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG) as usize;
     // SAFETY: the kernel uses the address only as a key.
-    let _ = unsafe { call(libc::SYS_futex, [word.as_ptr().expose_provenance(), operation, 1]) };
+    let _ = unsafe { call(libc::SYS_futex, [word.as_ptr().expose_provenance(), operation, count]) };
 }
 
 /// The free half of an asymmetric fence. Against a [`heavy_fence`] it acts as a full fence.
@@ -68,11 +78,14 @@ pub fn heavy_fence_refused() -> bool {
 }
 
 /// The thread that holds every lock across a `fork`, or zero.
-static FORKER: AtomicUsize = AtomicUsize::new(0);
+static FORKER: AtomicU32 = AtomicU32::new(0);
 
-fn this_thread() -> usize {
-    // SAFETY: the function has no preconditions.
-    unsafe { libc::pthread_self() as usize }
+/// An even number other than zero that tells the living threads apart. It stays across `fork`.
+#[inline]
+pub fn this_thread() -> u32 {
+    // SAFETY: the function has no preconditions. Each thread's `errno` lies on another page.
+    let page = unsafe { libc::__errno_location() }.addr() >> 12;
+    (page as u32) << 2 | 2
 }
 
 /// Records whether this thread holds every lock.

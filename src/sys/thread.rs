@@ -3,30 +3,69 @@
 //! The C library may allocate in any of its functions here, so no lock may be held around them.
 
 use super::call::{Errno, call, keeping_errno};
+use super::file;
 use super::ids::CpuSet;
+use super::sandbox::{self, Risky};
 use core::ffi::{CStr, c_void};
+use core::hash::Hasher;
 use core::mem::MaybeUninit;
 use core::ptr;
+use std::hash::DefaultHasher;
 
-fn process_id() -> usize {
+pub fn process_id() -> u32 {
     // SAFETY: the call touches no memory.
-    unsafe { call(libc::SYS_getpid, []) }.unwrap_or(0)
+    unsafe { call(libc::SYS_getpid, []) }.unwrap_or(0) as u32
+}
+
+/// The kernel's number for this thread.
+pub fn id() -> u32 {
+    // SAFETY: the call touches no memory.
+    unsafe { call(libc::SYS_gettid, []) }.unwrap_or(0) as u32
+}
+
+/// Whether this process has a thread with that number, if the kernel says.
+pub fn exists(id: u32) -> Option<bool> {
+    // SAFETY: signal zero is never sent.
+    match unsafe { call(libc::SYS_tgkill, [process_id() as usize, id as usize, 0]) } {
+        Ok(_) => Some(true),
+        Err(errno) => (errno == Errno(libc::ESRCH)).then_some(false),
+    }
+}
+
+fn affinity_of(thread: u32) -> Result<CpuSet, Errno> {
+    let mut cpus = CpuSet::EMPTY;
+    let words = cpus.words_mut().as_mut_ptr().expose_provenance();
+    // SAFETY: the kernel writes at most the stated size.
+    unsafe { call(libc::SYS_sched_getaffinity, [thread as usize, size_of::<CpuSet>(), words]) }
+        .map(|_| cpus)
 }
 
 /// The CPUs that the main thread may run on. The caller may be a worker that is tied to one of them.
 pub fn affinity() -> Result<CpuSet, Errno> {
-    let mut cpus = CpuSet::EMPTY;
-    let arguments =
-        [process_id(), size_of::<CpuSet>(), cpus.words_mut().as_mut_ptr().expose_provenance()];
-    // SAFETY: the kernel writes at most the stated size.
-    unsafe { call(libc::SYS_sched_getaffinity, arguments) }.map(|_| cpus)
+    affinity_of(process_id())
 }
 
-/// Confines this thread to `cpus`. Only the heap's own threads call it.
+/// Confines this thread to `cpus`, unless it is already. Only the heap's own threads call it.
 pub fn set_affinity(cpus: &CpuSet) -> Result<(), Errno> {
+    static SET_AFFINITY: Risky = Risky::new(libc::SYS_sched_setaffinity);
+    if affinity_of(0).as_ref() == Ok(cpus) {
+        return Ok(());
+    }
     let arguments = [0, size_of::<CpuSet>(), cpus.words().as_ptr().expose_provenance()];
     // SAFETY: the kernel reads at most the stated size.
-    unsafe { call(libc::SYS_sched_setaffinity, arguments) }.map(drop)
+    unsafe { SET_AFFINITY.call(arguments) }.map(drop)
+}
+
+/// A digest of what the main thread may do: its ids, capabilities and filters.
+pub fn privileges() -> u64 {
+    const KEYS: [&str; 6] = ["Uid:", "Gid:", "Groups:", "Cap", "NoNewPrivs:", "Seccomp"];
+    let mut digest = DefaultHasher::new();
+    file::lines(format_args!("/proc/self/status"), |line| {
+        if KEYS.iter().any(|key| line.starts_with(key)) {
+            digest.write(line.as_bytes());
+        }
+    });
+    digest.finish()
 }
 
 /// Names this thread, and keeps it from preempting others when it wakes.
@@ -35,51 +74,12 @@ pub fn become_background(name: &CStr) {
     let batch = [0, libc::SCHED_BATCH as usize, (&raw const priority).expose_provenance()];
     // SAFETY: the kernel only reads the name and the priority.
     unsafe {
-        let _ =
-            call(libc::SYS_prctl, [libc::PR_SET_NAME as usize, name.as_ptr().expose_provenance()]);
-        let _ = call(libc::SYS_sched_setscheduler, batch);
+        _ = call(libc::SYS_prctl, [libc::PR_SET_NAME as usize, name.as_ptr().expose_provenance()]);
+        // It is not worth a trial.
+        if !sandbox::is_filtered() {
+            _ = call(libc::SYS_sched_setscheduler, batch);
+        }
     }
-}
-
-/// Ample for the helper. The default of 8 MiB would count against `ulimit -v` and `mlockall`.
-const STACK_SIZE: usize = 256 << 10;
-
-/// Starts a detached thread with every signal blocked, and says whether that worked.
-pub fn spawn<T: Sync>(
-    main: extern "C" fn(*mut c_void) -> *mut c_void,
-    argument: &'static T,
-) -> bool {
-    let argument = ptr::from_ref(argument).cast_mut().cast();
-    let mut attributes = MaybeUninit::uninit();
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    let mut thread = MaybeUninit::uninit();
-    // SAFETY: each object is initialised by the first call that gets it. The new thread inherits
-    // the full mask, and this one has its own back before we return.
-    keeping_errno(|| unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let attributes = attributes.as_mut_ptr();
-        libc::pthread_attr_init(attributes);
-        libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
-        libc::pthread_attr_setstacksize(attributes, STACK_SIZE + static_tls_size());
-        let result = libc::pthread_create(thread.as_mut_ptr(), attributes, main, argument);
-        libc::pthread_attr_destroy(attributes);
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        result == 0
-    })
-}
-
-/// The program's own thread-local data, which the C library carves out of every stack.
-fn static_tls_size() -> usize {
-    // SAFETY: the kernel hands every process the address and number of its program headers.
-    let headers = unsafe {
-        let first = ptr::with_exposed_provenance::<libc::Elf64_Phdr>(
-            libc::getauxval(libc::AT_PHDR) as usize,
-        );
-        core::slice::from_raw_parts(first, libc::getauxval(libc::AT_PHNUM) as usize)
-    };
-    let tls = headers.iter().find(|header| header.p_type == libc::PT_TLS);
-    tls.map_or(0, |header| (header.p_memsz as usize).next_multiple_of(64 << 10))
 }
 
 /// Calls a function when a thread that has set it ends.
@@ -133,7 +133,8 @@ pub fn stay_loaded() {
 /// A number that differs from one process to the next.
 pub fn process_seed() -> usize {
     // The loader puts this function at a random address.
-    (process_id() ^ (process_seed as *const ()).addr()).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32
+    (process_id() as usize ^ (process_seed as *const ()).addr()).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        >> 32
 }
 
 #[cfg(test)]
@@ -144,7 +145,7 @@ mod tests {
     fn a_worker_on_one_cpu_still_learns_the_others() {
         let all = affinity().unwrap();
         if all.len() < 2 {
-            return eprintln!("skipped: there is only one CPU");
+            return crate::sys::fixture::skip("there is only one CPU");
         }
         set_affinity(&CpuSet::parse(&all.first().unwrap().to_string()).unwrap()).unwrap();
         assert_eq!(affinity().unwrap(), all);

@@ -73,7 +73,7 @@ fn live_follows_realloc() {
 
 #[test]
 fn cached_peak_and_purged_tell_the_story_of_some_chunks() {
-    Child::new().with("HELPER", "off").with("DECAY", "never").run(|| {
+    Child::new().with("HELPER", "off").with("DECAY", "never").with("PREFAULT", "on").run(|| {
         drop(blocks(128 * MIB, CHUNK));
         let kept = stats();
         check!(kept.cached, >= CHUNK);

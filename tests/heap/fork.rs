@@ -67,7 +67,7 @@ fn start_a_storm() {
 
 #[test]
 fn hundreds_of_forks_allocate_at_once_while_other_threads_do() {
-    for helper in ["auto".to_owned(), kernel::allowed_cpus()[0].to_string()] {
+    for helper in ["auto".to_owned(), format!("cpu:{}", kernel::allowed_cpus()[0])] {
         Child::new().with("DECAY", "50ms").with("HELPER", helper).run(|| {
             let inherited = blocks(MIB, 4 * KIB);
             start_a_storm();

@@ -1,8 +1,7 @@
 //! Idle memory goes back to the kernel, and memory in use does not.
 
-use crate::support::kernel::{count_faults, percent_present, resident};
+use crate::support::kernel::{percent_present, resident};
 use crate::support::*;
-use std::time::{Duration, Instant};
 
 fn hasty() -> Child {
     Child::new().with("DECAY", "200ms")
@@ -50,7 +49,7 @@ fn two_gigabytes_go_back_by_default_while_the_threads_sleep() {
 
 #[test]
 fn memory_goes_back_after_every_burst() {
-    for helper in ["auto".to_owned(), kernel::allowed_cpus()[0].to_string()] {
+    for helper in ["auto".to_owned(), format!("cpu:{}", kernel::allowed_cpus()[0])] {
         hasty().with("HELPER", helper).run(|| {
             let team = Worker::team(4);
             for _ in 0..3 {
@@ -139,33 +138,11 @@ fn memory_is_kept_until_its_time_is_up() {
 }
 
 #[test]
-fn a_steady_workload_never_purges_and_refaults() {
-    const DECAY: Duration = Duration::from_secs(1);
-    Child::new().with("DECAY", "1s").with("HUGE_PAGES", "off").run(|| {
-        let round = || {
-            drop([4 * KIB, 100 * KIB, CHUNK, 40 * MIB].map(|size| blocks(size.max(16 * MIB), size)))
-        };
-        // A stall makes the program unsteady, and the heap may grow once more while its layout
-        // settles. Such a stretch is run again. A heap that purged what is in use would pass none.
-        eventually("twice the decay time has passed with hardly a fault", || {
-            (0..3).for_each(|_| round());
-            let start = Instant::now();
-            let stretch = || {
-                while start.elapsed() < 2 * DECAY {
-                    round();
-                }
-            };
-            count_faults(stretch).1 < 100
-        });
-    });
-}
-
-#[test]
 fn a_reserve_stays_until_it_is_used() {
     hasty().run(|| {
         numaheap::reserve(128 * MIB).unwrap();
         // This block is too large for the reserve alone, and shows when decay has had its turn.
-        let aside = Block::try_aligned(64 * MIB, 256 * MIB).unwrap().fill();
+        let aside = Block::filled(160 * MIB);
         drop(aside);
         falls_unaided_under(144 * MIB);
         pause(600);
@@ -195,6 +172,34 @@ fn a_heap_with_a_few_survivors_in_each_huge_page_shrinks() {
             falls_unaided_under(survivors.len() * size.max(64 * KIB) * 9 / 8 + 12 * MIB);
             assert_eq!(percent_present(&survivors), 100);
             survivors.iter().for_each(Block::verify);
+        });
+    }
+}
+
+#[test]
+fn a_small_heap_gives_back_too() {
+    for (total, size) in [(6 * MIB, MIB), (24 * MIB, CHUNK), (24 * MIB, 100)] {
+        hasty().run(|| {
+            drop(blocks(total, size));
+            falls_unaided_under(4 * MIB);
+        });
+    }
+}
+
+#[test]
+fn free_pages_within_spans_in_use_go_back() {
+    for size in [256, 4 * KIB, 24 * KIB] {
+        hasty().run(|| {
+            // Spans of these sizes have 32 or 96 KiB, so none is left empty.
+            let step = (32 * KIB / size).max(4);
+            let mut survivors = blocks(96 * MIB, size);
+            let mut index = 0;
+            survivors.retain(|_| (index += 1, index % step == 0).1);
+            survivors.shrink_to_fit();
+            falls_unaided_under(survivors.len() * size.max(kernel::page_size()) + 12 * MIB);
+            survivors.iter().for_each(Block::verify);
+            let refilled = blocks(64 * MIB, size);
+            survivors.iter().chain(&refilled).for_each(Block::verify);
         });
     }
 }

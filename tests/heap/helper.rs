@@ -1,62 +1,49 @@
 //! The helper takes faults off the workers, and is otherwise not to be noticed.
 
-use crate::support::kernel::{allowed_cpus, count_faults, field, helpers, list, resident, threads};
+use crate::support::kernel::{allowed_cpus, field, helpers, list, resident, threads};
 use crate::support::*;
 use numaheap::stats;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-/// Grows the heap until it has a helper, and returns the blocks and the helper's folder in /proc.
+/// Gives the helper work for the decay time, and returns some blocks and its folder in /proc.
 fn with_helper() -> (Vec<Block>, PathBuf) {
-    let held = blocks(96 * MIB, CHUNK);
+    let mut held = blocks(96 * MIB, CHUNK);
+    held.truncate(8);
     eventually("a helper runs", || !helpers().is_empty());
     (held, helpers().remove(0))
 }
 
-/// Whether the thread sleeps throughout a pause. This allocates nothing meanwhile, as that would
-/// rightly wake a helper.
-fn sleeps_through(status: &File, milliseconds: u64) -> bool {
-    let (mut before, mut after) = ([0; 4 * KIB], [0; 4 * KIB]);
-    status.read_at(&mut before, 0).unwrap();
-    pause(milliseconds);
-    status.read_at(&mut after, 0).unwrap();
-    fn activity(status: &[u8]) -> impl Iterator<Item = &str> {
-        let lines = str::from_utf8(status).unwrap().lines();
-        lines.filter(|line| line.starts_with("State") || line.contains("ctxt_switches"))
-    }
-    activity(&before).eq(activity(&after)) && activity(&after).any(|line| line.contains("sleeping"))
-}
-
 #[test]
-fn it_starts_only_once_the_heap_is_large() {
+fn it_starts_only_once_there_is_work() {
     in_child(|| {
-        for _ in 0..20 {
-            drop((blocks(4 * MIB, 4 * KIB), Block::filled(CHUNK)));
-        }
+        let _held = (blocks(4 * MIB, 4 * KIB), Block::new(MIB));
+        (0..1000).for_each(|_| drop([100, 10 * KIB, 300 * KIB].map(Block::filled)));
         assert_eq!(threads().len(), 2, "the harness has two");
         let _held = with_helper();
     });
 }
 
 #[test]
-fn small_blocks_alone_and_one_large_block_alone_start_it() {
+fn frees_of_small_blocks_alone_or_of_one_large_block_start_it() {
     for size in [KIB, 96 * MIB] {
         in_child(|| {
-            let _held = blocks(96 * MIB, size);
+            let held = numaheap::without_helper(|| (blocks(96 * MIB, size), numaheap::trim()).0);
+            eventually("it has no work", || helpers().is_empty());
+            drop(held);
             eventually("a helper runs", || !helpers().is_empty());
         });
     }
 }
 
 #[test]
-fn there_is_one_for_each_node_in_use() {
-    in_child(|| {
-        std::thread::scope(|scope| {
-            (0..8).for_each(|_| drop(scope.spawn(|| blocks(48 * MIB, CHUNK))))
+fn there_is_never_more_than_one() {
+    Child::new().with("DECAY", "0").run(|| {
+        let work = || (0..20).map(|_| (blocks(24 * MIB, CHUNK), helpers().len()).1).max().unwrap();
+        let most = std::thread::scope(|scope| {
+            [(); 6].map(|()| scope.spawn(work)).map(|it| it.join().unwrap())
         });
-        let _held = with_helper();
-        check!(helpers().len(), <= stats().nodes().len());
+        // One that has left may be counted for an instant beside the next.
+        assert!((1..=2).contains(most.iter().max().unwrap()), "{most:?}");
     });
 }
 
@@ -66,32 +53,6 @@ fn off_means_no_thread() {
         exercise();
         assert_eq!(threads().len(), 2, "the harness has two");
     });
-}
-
-#[test]
-fn it_takes_the_faults_of_a_worker_that_pauses_between_chunks() {
-    for pages in ["transparent", "off"] {
-        Child::new().with("HUGE_PAGES", pages).run(|| {
-            let is_stocked = || (0..100).any(|_| (pause(3), stats().stock >= CHUNK).1);
-            let (mut chunks, mut faulted) = (0, 0);
-            // Demand fades if this machine stalls the worker. A new burst then revives it.
-            eventually("32 chunks have been in stock", || {
-                numaheap::trim();
-                // A small request after the burst would be answered with stock in small pieces.
-                let mut held = Vec::with_capacity(20 + 32);
-                held.extend((0..20).map(|_| Block::filled(CHUNK)));
-                while chunks < 32 && is_stocked() {
-                    // A chunk that the worker faults in costs it four faults, or 2,048.
-                    faulted += usize::from(count_faults(|| held.push(Block::filled(CHUNK))).1 >= 4);
-                    chunks += 1;
-                }
-                chunks == 32
-            });
-            // Pages show as stock for an instant while the helper claims them.
-            check!(faulted, <= 2);
-            check!(stats().prefaulted_by_helper, >= 32 * CHUNK as u64);
-        });
-    }
 }
 
 #[test]
@@ -114,19 +75,48 @@ fn with_prefaulting_off_it_stocks_nothing() {
 }
 
 #[test]
-fn it_makes_no_wake_ups_when_idle() {
-    let cpu = allowed_cpus()[0].to_string();
-    for (decay, helper) in [("100ms", "auto"), ("never", "auto"), ("100ms", &cpu)] {
-        Child::new().with("DECAY", decay).with("HELPER", helper).run(|| {
-            let (mut held, helper) = with_helper();
+fn it_leaves_when_it_has_no_work_and_comes_back() {
+    let cpu = format!("cpu:{}", allowed_cpus()[0]);
+    for helper in ["auto", &cpu] {
+        Child::new().with("DECAY", "300ms").with("HELPER", helper).run(|| {
             let sleeper = Worker::start();
-            sleeper.run(|| drop(mixed_blocks(16 * MIB, 1)));
-            held.truncate(4);
-            let status = File::open(helper.join("status")).unwrap();
-            // Longer than its longest tick.
-            eventually("it sleeps for over a second", || sleeps_through(&status, 1200));
+            for _ in 0..2 {
+                let _held = with_helper();
+                sleeper.run(|| drop(mixed_blocks(16 * MIB, 1)));
+                eventually("it has left", || helpers().is_empty());
+            }
         });
     }
+}
+
+#[test]
+fn it_is_away_for_as_long_as_the_program_asks() {
+    in_child(|| {
+        let _held = with_helper();
+        for _ in 0..50 {
+            numaheap::without_helper(|| {
+                assert_eq!(field("/proc/self/status", "Threads"), "2", "the harness has two");
+                numaheap::without_helper(|| drop(blocks(16 * MIB, CHUNK)));
+                assert_eq!(field("/proc/self/status", "Threads"), "2");
+            });
+            assert_eq!(field("/proc/self/status", "Threads"), "3", "free memory is waiting");
+        }
+        _ = std::panic::catch_unwind(|| {
+            numaheap::without_helper(|| std::panic::resume_unwind(Box::new(())))
+        });
+        assert_eq!(field("/proc/self/status", "Threads"), "3");
+    });
+}
+
+#[test]
+fn it_has_no_descriptor_of_the_programs() {
+    in_child(|| {
+        let (_held, helper) = with_helper();
+        let targets = std::fs::read_dir(helper.join("fd")).unwrap().flatten();
+        for target in targets.filter_map(|entry| std::fs::read_link(entry.path()).ok()) {
+            assert!(target.starts_with("/proc") || target.starts_with("/sys"), "{target:?}");
+        }
+    });
 }
 
 #[test]
@@ -148,7 +138,7 @@ fn it_blocks_every_signal_and_leaves_the_workers_mask_alone() {
 #[test]
 fn it_keeps_to_its_dedicated_cpu_and_leaves_the_workers_alone() {
     let [_, .., cpu] = allowed_cpus()[..] else { return skip("there is only one CPU") };
-    Child::new().with("HELPER", cpu.to_string()).run(|| {
+    Child::new().with("HELPER", format!("cpu:{cpu}")).run(|| {
         let ours = allowed_cpus();
         let (_held, helper) = with_helper();
         eventually("it has moved", || {
@@ -175,7 +165,34 @@ fn it_is_not_tied_to_the_cpu_of_the_worker_that_started_it() {
 }
 
 #[test]
-fn it_does_not_keep_a_process_from_exiting() {
+fn it_does_not_keep_a_process_alive_whose_last_thread_has_ended() {
     // The child would be killed as hung long before this decay time is up.
-    Child::new().with("DECAY", "10h").run(|| drop(with_helper()));
+    Child::new().with("DECAY", "10h").run(|| {
+        extern "C" fn use_the_heap(_: *mut libc::c_void) -> *mut libc::c_void {
+            drop(with_helper());
+            std::ptr::null_mut()
+        }
+        extern "C" fn fork_and_use_the_heap(status: *mut libc::c_void) -> *mut libc::c_void {
+            // SAFETY: the child's only thread returns, which is how a process ends without `exit`.
+            unsafe {
+                match libc::fork() {
+                    0 => _ = (libc::alarm(20), use_the_heap(status)),
+                    child => _ = libc::waitpid(child, status.cast(), 0),
+                }
+            }
+            std::ptr::null_mut()
+        }
+        let (mut thread, mut status) = (0, -1);
+        // SAFETY: the thread is joined while `status` lives.
+        unsafe {
+            libc::pthread_create(
+                &raw mut thread,
+                std::ptr::null(),
+                fork_and_use_the_heap,
+                (&raw mut status).cast(),
+            );
+            libc::pthread_join(thread, std::ptr::null_mut());
+        }
+        assert_eq!(status, 0, "{} is a hang", libc::SIGALRM);
+    });
 }

@@ -43,7 +43,9 @@ fn untouched_blocks_count() {
 
 #[test]
 fn what_any_thread_has_just_freed_serves_a_request_for_nearly_the_whole_limit() {
-    for helper in ["auto".to_owned(), "off".to_owned(), kernel::allowed_cpus()[0].to_string()] {
+    for helper in
+        ["auto".to_owned(), "off".to_owned(), format!("cpu:{}", kernel::allowed_cpus()[0])]
+    {
         limited().with("DECAY", "never").with("HELPER", helper).run(|| {
             let team = Worker::team(6);
             for size in [256, 5 * KIB, 200 * KIB, 300 * KIB, CHUNK] {
@@ -108,7 +110,7 @@ fn a_block_that_moves_by_mremap_is_not_counted_twice() {
 
 #[test]
 fn a_block_that_is_copied_piece_by_piece_is_not_counted_twice() {
-    Child::new().with("LIMIT", "600M").run(|| {
+    Child::new().with("LIMIT", "600M").with("PREFAULT", "off").run(|| {
         // It starts in the middle of a huge page, so the kernel can't move it.
         let (_first, mut block) = (Block::filled(5 * MIB), Block::filled(CHUNK));
         block.resize(300 * MIB);
@@ -117,7 +119,7 @@ fn a_block_that_is_copied_piece_by_piece_is_not_counted_twice() {
         assert!(!block.try_resize(580 * MIB));
         block.resize(550 * MIB);
         block.verify();
-        check!(numaheap::stats().resident, <= 600 * MIB);
+        check!(numaheap::stats().peak, <= 600 * MIB);
         assert!(Block::try_new(20 * MIB).is_none());
         drop(block.fill());
         drop(Block::new(540 * MIB));

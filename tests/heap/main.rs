@@ -12,6 +12,8 @@ mod variables;
 #[cfg(not(feature = "checked"))]
 mod destructors;
 #[cfg(not(feature = "checked"))]
+mod evidence;
+#[cfg(not(feature = "checked"))]
 mod figures;
 #[cfg(not(feature = "checked"))]
 mod footprint;

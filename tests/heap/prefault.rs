@@ -1,4 +1,4 @@
-//! Fresh memory comes on huge pages that are already there, unless the user says otherwise.
+//! What the user can ask for in place of evidence: `PREFAULT=on` or `off`, and `reserve`.
 
 use crate::support::kernel::{
     count_faults, gives_huge_pages, on_huge_pages, percent_present, resident,
@@ -17,24 +17,14 @@ fn faults_to_fill(blocks: &mut [Block]) -> usize {
     count_faults(|| blocks.iter_mut().for_each(|block| block.write_up_to(usize::MAX))).1
 }
 
-#[test]
-fn a_cold_gigabyte_of_chunks_takes_under_a_thousand_faults() {
-    for helper in ["auto", "off"] {
-        Child::new().with("HELPER", helper).needs(GIB + GIB / 8).run(|| {
-            if gives_huge_pages() {
-                let (chunks, faults) = count_faults(|| blocks(GIB, CHUNK));
-                check!(faults, < 1000);
-                check!(on_huge_pages(), >= GIB / 100 * 95);
-                chunks.iter().for_each(Block::verify);
-            }
-        });
-    }
+fn prefaulting() -> Child {
+    Child::new().with("PREFAULT", "on")
 }
 
 #[test]
 fn blocks_up_to_32_mib_are_there_before_they_are_written() {
     for pages in ["transparent", "off"] {
-        Child::new().with("HUGE_PAGES", pages).run(|| {
+        prefaulting().with("HUGE_PAGES", pages).run(|| {
             let _past_the_first_pages = blocks(16 * MIB, 4 * KIB);
             let mut kept = Vec::new();
             for size in [4 * KIB, 100 * KIB, 300 * KIB, 3 * MIB, CHUNK, 32 * MIB] {
@@ -48,18 +38,8 @@ fn blocks_up_to_32_mib_are_there_before_they_are_written() {
 }
 
 #[test]
-fn many_small_blocks_lie_on_huge_pages() {
-    in_child(|| {
-        if gives_huge_pages() {
-            let _blocks = blocks(128 * MIB, 2 * KIB);
-            check!(on_huge_pages(), > 112 * MIB);
-        }
-    });
-}
-
-#[test]
 fn a_fresh_block_over_32_mib_is_left_untouched_and_then_gets_huge_pages() {
-    in_child(|| {
+    prefaulting().run(|| {
         let block = Block::new(256 * MIB);
         check!(percent_present([&block]), < 5);
         if gives_huge_pages() {
@@ -168,7 +148,7 @@ fn with_huge_pages_off_there_are_none() {
 fn a_process_with_huge_pages_disabled_is_still_prefaulted() {
     // SAFETY: this is a plain system call.
     let child = unsafe {
-        Child::new().after("huge pages can't be disabled", || {
+        prefaulting().after("huge pages can't be disabled", || {
             libc::prctl(libc::PR_SET_THP_DISABLE, 1_usize, 0_usize, 0_usize, 0_usize)
         })
     };

@@ -27,7 +27,8 @@ fn at_no_size_is_a_reused_buffer_faulted_in_again() {
             {
                 drop(Block::filled(size));
                 let ((), faults) = count_faults(|| (0..3).for_each(|_| drop(Block::filled(size))));
-                check!(faults, < 8, "buffers of {size}");
+                // Now and then a few pages are sampled.
+                check!(faults, < 16, "buffers of {size}");
             }
         });
     }
@@ -138,13 +139,13 @@ fn a_hit_in_the_cache_makes_no_system_call() {
     extern "C" fn count(_: i32) {
         CALLS.fetch_add(1, SeqCst);
     }
-    in_child(|| {
+    unaided().run(|| {
         // SAFETY: the handler touches one atomic.
         unsafe { libc::signal(libc::SIGSYS, count as *const () as usize) };
         std::thread::spawn(|| {
             let round = || [64, 100 * KIB, MIB, CHUNK].map(Block::new);
-            (0..3).for_each(|_| drop(round()));
             let filter = Filter::trapping_everything();
+            (0..3).for_each(|_| drop(round()));
             FILTERED.store(filter.install_on_thread() == 0, SeqCst);
             (0..20_000).for_each(|_| drop(round()));
             // One call of our own shows that calls are counted.

@@ -34,9 +34,11 @@ fn works_and_trims_to(left: usize) {
     check!(resident(), < left);
 }
 
+/// Once some have been filled, a chunk takes no more than its huge pages' faults and a sample's.
 fn chunks_are_prefaulted() {
+    let _evidence = blocks(32 * MIB, CHUNK);
     let chunk = Block::new(CHUNK);
-    check!(count_faults(|| chunk.fill()).1, < 8);
+    check!(count_faults(|| chunk.fill()).1, < 16);
 }
 
 #[test]
@@ -109,6 +111,7 @@ fn a_kernel_without_madv_populate_write_still_gets_prefaulted_memory() {
     for pages in ["transparent", "off", "hugetlb"] {
         Child::new()
             .with("HUGE_PAGES", pages)
+            .with("PREFAULT", "on")
             .under(Filter::without_advice(libc::MADV_POPULATE_WRITE))
             .run(|| {
                 chunks_are_prefaulted();
@@ -170,7 +173,9 @@ fn proc_and_sys_may_be_missing() {
         without(folders).with("DECAY", "100ms").run(|| {
             assert!(!Path::new("/proc/self").exists() || !Path::new("/sys/kernel").exists());
             on_thread(exercise);
-            chunks_are_prefaulted();
+            drop(blocks(32 * MIB, CHUNK));
+            let is_blind = numaheap::stats().fallbacks().contains(&numaheap::Fallback::NoEvidence);
+            assert_eq!(is_blind, folders.contains(&c"/proc"));
             drop(blocks(128 * MIB, CHUNK));
             eventually("idle memory has gone back", || numaheap::stats().resident < 8 * MIB);
         });
@@ -184,6 +189,6 @@ fn a_process_may_have_no_file_descriptor_to_spare() {
         // SAFETY: the kernel only reads the limit.
         assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &raw const none) }, 0);
         exercise();
-        chunks_are_prefaulted();
+        assert!(numaheap::stats().fallbacks().contains(&numaheap::Fallback::NoEvidence));
     });
 }

@@ -53,7 +53,8 @@ fn stress(steps: usize, most: usize, meanwhile: impl Fn() + Sync) {
     drop(slots);
     numaheap::trim();
     check!(numaheap::stats().live.abs_diff(live), < 16 * KIB);
-    check!(resident(), < 16 * MIB);
+    // A race detector has memory of its own for each byte that was used.
+    check!(if cfg!(sanitized) { numaheap::stats().resident } else { resident() }, < 16 * MIB);
 }
 
 #[test]
@@ -83,7 +84,7 @@ fn they_do_while_memory_decays_at_once() {
 #[test]
 fn they_do_with_a_dedicated_helper() {
     let cpu = kernel::allowed_cpus().pop().unwrap();
-    Child::new().with("HELPER", cpu.to_string()).run(|| {
+    Child::new().with("HELPER", format!("cpu:{cpu}")).run(|| {
         drop(blocks(64 * MIB, CHUNK));
         stress(6_000, 12 * MIB, || ());
     });

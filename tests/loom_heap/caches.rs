@@ -1,17 +1,16 @@
-//! A cache's owner against those who sweep it: bins, chunk slots and the keeper's sleep.
+//! A cache's owner against those who sweep it: bins and chunk slots.
 
-use crate::bell::Call;
-use crate::bin::Bin;
-use crate::cache::Cache;
-use crate::node::desk::announce_idle_memory;
-use crate::slots::Chunk;
-use crate::sweep;
-use crate::sync::{self, AtomicUsize};
-use crate::thread::local;
-use crate::world::{BLOCKS, assert_accounted, free, freed, model, world, write_to, zeroed};
+use crate::cache::bin::Bin;
+use crate::cache::record::Cache;
+use crate::cache::sweep;
+use crate::pages::Run;
+use crate::policy::class::Class;
+use crate::policy::units::Pages;
+use crate::sync;
+use crate::world::{BLOCKS, assert_accounted, block, freed, model, world, write_to};
 use loom::thread::spawn;
 
-/// The calls that the cache's thread makes, in the order in which `thread::small` makes them.
+/// The calls that the cache's thread makes, in the order in which `supply::small` makes them.
 struct Owner {
     cache: &'static Cache,
     bin: &'static Bin,
@@ -21,52 +20,42 @@ impl Owner {
     /// Makes this thread the owner of a cache with `blocks` in its bin.
     fn new(blocks: &[usize]) -> Self {
         let cache = world().cache;
-        let owner = Self { cache, bin: &cache.bins[0] };
-        cache.arena.set(world().arena);
-        local::CACHE.with(|current| current.set(cache));
-        owner.restack();
+        let owner = Self { cache, bin: cache.bin(Class) };
+        owner.reopened(BLOCKS.len(), || {});
         blocks.iter().for_each(|&block| owner.free(block));
         owner
     }
 
-    fn restack(&self) {
-        let _guard = self.cache.lock.lock();
-        // SAFETY: this thread is the owner and holds the lock.
-        unsafe { self.bin.replace_stack(zeroed::<[AtomicUsize; BLOCKS.len()]>()) };
-    }
-
     fn pop(&self) -> Option<usize> {
         // SAFETY: this thread is the owner, and retreats.
-        let block = unsafe { self.bin.pop() }.map(write_to);
+        let block = unsafe { self.bin.pop() }.map(|it| write_to(it.into_address()));
         if block.is_none() {
             self.bin.retreat();
         }
         block
     }
 
-    /// Runs `work` as a miss does.
-    fn reopened<R>(&self, work: impl FnOnce() -> R) -> R {
-        let guard = self.cache.lock.lock();
-        let was_open = self.bin.is_open();
+    /// Runs `work` as a miss does that gives the bin this `capacity`.
+    fn reopened<R>(&self, capacity: usize, work: impl FnOnce() -> R) -> R {
+        let mut guarded = self.cache.lock.lock();
         // SAFETY: this thread is the owner and holds the lock.
-        unsafe { self.bin.reopen() };
-        let result = work();
-        drop(guard);
-        if !was_open {
-            announce_idle_memory();
+        unsafe {
+            self.cache.resize(&mut guarded, self.bin, Some(Class), capacity);
+            self.bin.reopen();
         }
-        result
+        work()
     }
 
     fn allocate(&self) -> Option<usize> {
-        self.pop().or_else(|| self.reopened(|| self.pop()))
+        // SAFETY: the bin has been reopened.
+        let take = || unsafe { self.bin.take() }.map(|it| write_to(it.into_address()));
+        self.pop().or_else(|| self.reopened(BLOCKS.len(), take))
     }
 
-    fn free(&self, block: usize) {
-        write_to(block);
+    fn free(&self, address: usize) {
         // SAFETY: this thread is the owner.
-        let push = || unsafe { self.bin.push(block) };
-        assert!(push() || self.reopened(push));
+        let push = |block| unsafe { self.bin.push(block) };
+        push(block(address)).or_else(|block| self.reopened(BLOCKS.len(), || push(block))).unwrap();
     }
 
     fn rest(&self) -> Vec<usize> {
@@ -74,9 +63,12 @@ impl Owner {
     }
 }
 
-/// Sweeps bins and nothing else, which keeps the models small. It takes those that were idle.
 fn sweep_idle_bins() {
-    sweep::before_growth(world().arena, 0);
+    sweep::bins(false, |_, bin, _| bin.was_idle());
+}
+
+fn sweep_all_bins() {
+    sweep::bins(true, |_, _, _| true);
 }
 
 #[test]
@@ -95,7 +87,7 @@ fn a_block_goes_to_a_pop_or_to_the_sweeper() {
 fn an_owner_frees_and_reopens_its_bin_during_a_sweep() {
     model(2, || {
         let owner = Owner::new(&BLOCKS[..1]);
-        let sweeper = spawn(sweep::everything);
+        let sweeper = spawn(sweep_all_bins);
         owner.free(BLOCKS[1]);
         let block = owner.allocate();
         owner.free(BLOCKS[2]);
@@ -108,10 +100,11 @@ fn an_owner_frees_and_reopens_its_bin_during_a_sweep() {
 fn an_owner_changes_its_stack_and_ends_during_a_sweep() {
     model(2, || {
         let owner = Owner::new(&BLOCKS[..2]);
-        let sweeper = spawn(sweep::everything);
-        owner.restack();
+        let sweeper = spawn(sweep_all_bins);
+        owner.reopened(BLOCKS.len() + 1, || {});
         let block = owner.pop();
-        Cache::empty_own();
+        // SAFETY: this thread is the owner.
+        unsafe { owner.cache.empty_above(0) };
         sweeper.join().unwrap();
         assert_accounted(&BLOCKS[..2], block);
     });
@@ -121,8 +114,8 @@ fn an_owner_changes_its_stack_and_ends_during_a_sweep() {
 fn no_sweeper_relies_on_a_fence_that_came_before_anothers_closing() {
     model(2, || {
         let owner = Owner::new(&BLOCKS[..1]);
-        let sweepers = [spawn(sweep::everything), spawn(sweep::everything)];
-        owner.reopened(|| {});
+        let sweepers = [spawn(sweep_all_bins), spawn(sweep_all_bins)];
+        owner.reopened(BLOCKS.len(), || {});
         let block = owner.pop();
         sweepers.into_iter().for_each(|sweeper| sweeper.join().unwrap());
         assert_accounted(&BLOCKS[..1], block.into_iter().chain(owner.rest()));
@@ -137,8 +130,9 @@ fn a_sleeping_owner_loses_its_blocks_only_if_there_is_a_heavy_fence() {
             if is_refused {
                 sync::refuse_heavy_fences();
             }
-            spawn(sweep::everything).join().unwrap();
-            assert!(freed() == swept && sweep::is_finished());
+            spawn(sweep_all_bins).join().unwrap();
+            assert_eq!(freed(), swept);
+            assert_eq!(owner.cache.share.bytes() > 0, is_refused);
             assert_accounted(&BLOCKS, owner.rest());
         });
     }
@@ -149,47 +143,17 @@ fn a_chunk_goes_to_its_owner_or_to_one_of_two_other_threads() {
     model(3, || {
         sync::store_by_swapping();
         let cache = world().cache;
-        let put = |block| {
-            if !cache.slots.put(Chunk::new(write_to(block), 1)) {
-                free(block);
-            }
-        };
+        // SAFETY: nothing here follows the address.
+        let chunk = |address| unsafe { Run::from_parts(write_to(address), Pages(1)) };
+        let put = |address| cache.slots.put(chunk(address)).unwrap_or_else(Run::release);
         cache.slots.open_one();
-        let others = [(); 2].map(|()| spawn(|| cache.release_chunks()));
+        cache.slots.admit(Pages(1));
+        let others = [spawn(|| cache.release_chunks()), spawn(sweep::close_slots)];
         put(BLOCKS[0]);
-        let taken = cache.slots.take(|chunk| chunk.pages() == 1).map(|it| write_to(it.address()));
+        let taken = cache.slots.take(|_, pages| pages == 1).map(|it| write_to(it.into_address()));
         put(BLOCKS[1]);
-        others.into_iter().for_each(|other| _ = other.join().unwrap());
+        others.into_iter().for_each(|other| other.join().unwrap());
         cache.release_chunks();
         assert_accounted(&BLOCKS[..2], taken);
-    });
-}
-
-/// Returns once the keeper has a reason to tick.
-fn rest_as_keeper() {
-    while sweep::is_finished() {
-        world().arena.desk.bell.sleep([Call::Freed], None, || !sweep::is_finished());
-    }
-}
-
-#[test]
-fn the_keeper_does_not_sleep_through_the_opening_of_a_bin() {
-    model(3, || {
-        let owner = Owner::new(&[]);
-        Cache::empty_own();
-        let keeper = spawn(rest_as_keeper);
-        owner.free(BLOCKS[0]);
-        keeper.join().unwrap();
-    });
-}
-
-#[test]
-fn the_keeper_does_not_sleep_through_the_opening_of_a_slot() {
-    model(3, || {
-        let keeper = spawn(rest_as_keeper);
-        if world().cache.slots.open_one() {
-            announce_idle_memory();
-        }
-        keeper.join().unwrap();
     });
 }

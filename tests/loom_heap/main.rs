@@ -5,31 +5,52 @@
 
 #![allow(dead_code, unused_imports)]
 
-#[path = "../../src/sys/bell.rs"]
-mod bell;
-#[path = "../../src/thread/bin.rs"]
-mod bin;
-#[path = "../../src/thread/cache.rs"]
-mod cache;
-#[path = "../../src/sys/lock.rs"]
-mod lock;
-#[path = "../../src/node/permanent.rs"]
-mod permanent;
-#[path = "../../src/thread/slots.rs"]
-mod slots;
-#[path = "../../src/thread/sweep.rs"]
-mod sweep;
-#[path = "../../src/node/tray.rs"]
-mod tray;
-#[path = "../../src/policy/units.rs"]
-mod units;
+#[path = "../../src/cache"]
+mod cache {
+    pub mod bin;
+    pub mod quota;
+    pub mod record;
+    pub mod slots;
+    pub mod stacks;
+    pub mod sweep;
+    pub use crate::surroundings::{registry, sampling};
+}
+
+#[path = "../../src/spans"]
+mod spans {
+    pub mod block;
+    pub mod remote;
+    pub use crate::surroundings::{Shard, home};
+    pub use block::{Batch, Block};
+}
+
+#[path = "../../src/process"]
+mod process {
+    pub mod helper_state;
+    pub mod permanent;
+    pub use crate::surroundings::{budget, settings};
+}
+
+#[path = "../../src/policy"]
+mod policy {
+    pub mod units;
+    pub use crate::surroundings::{bins, class};
+}
+
+#[path = "../../src/sys"]
+mod sys {
+    pub mod lock;
+    pub(crate) use crate::surroundings::memory;
+    pub(crate) use crate::sync;
+}
+
+use surroundings::pages;
 
 mod surroundings;
 mod sync;
 mod world;
 
-use surroundings::{node, policy, sampling, sys, thread};
-
 mod caches;
+mod helper;
 mod primitives;
-mod trays;
+mod remote_frees;

@@ -1,15 +1,15 @@
-//! The lock, the bell, and lists that are read without a lock.
+//! The lock, and lists that are read without one.
 
-use crate::bell::{Bell, Call};
-use crate::lock::{Hold, Lock};
-use crate::permanent::{self, Link};
+use crate::process::permanent::{self, Link};
 use crate::sync::{self, AtomicUsize, Ordering::Relaxed};
+use crate::sys::lock::{Hold, Lock};
 use crate::world::{BLOCKS, model, write_to, zeroed};
 use loom::thread::spawn;
 
 fn count_under(lock: &Lock<usize>) {
     let mut count = lock.lock();
     write_to(BLOCKS[0]);
+    assert!(lock.is_held_by_this_thread());
     *count += 1;
 }
 
@@ -38,26 +38,6 @@ fn only_the_forking_thread_passes_through_the_lock_that_it_holds() {
         unsafe { lock.open() };
         other.join().unwrap();
         assert_eq!(*lock.lock(), 3);
-    });
-}
-
-#[test]
-fn the_bell_wakes_its_sleeper_for_each_piece_of_work() {
-    model(2, || {
-        let (bell, work) = (zeroed::<Bell>(), zeroed::<[AtomicUsize; 2]>());
-        let workers = [(0, Call::Stock), (1, Call::Errand)].map(|(index, call)| {
-            spawn(move || {
-                work[index].store(1, Relaxed);
-                bell.ring(call);
-            })
-        });
-        let pieces = || work.iter().map(|piece| piece.load(Relaxed)).sum::<usize>();
-        let mut done = 0;
-        while done < work.len() {
-            bell.sleep([Call::Stock, Call::Errand], None, || pieces() > done);
-            done = pieces();
-        }
-        workers.into_iter().for_each(|worker| worker.join().unwrap());
     });
 }
 

@@ -1,136 +1,113 @@
-//! Stand-ins for what the modelled files call, under the paths that they use. None synchronises.
+//! Stand-ins for what the modelled files call. None synchronises.
 
-pub mod sys {
-    pub(crate) use crate::{bell, lock, sync};
+pub mod memory {
+    #[derive(Clone, Copy)]
+    pub struct Extent {
+        pub start: usize,
+        pub len: usize,
+    }
 
-    pub mod memory {
-        pub struct Extent {
-            pub start: usize,
-            pub len: usize,
+    impl Extent {
+        pub fn new(start: usize, len: usize) -> Self {
+            Self { start, len }
         }
 
-        impl Extent {
-            pub fn between(start: usize, end: usize) -> Self {
-                Self { start, len: end - start }
-            }
-
-            pub fn end(&self) -> usize {
-                self.start + self.len
-            }
+        pub fn between(start: usize, end: usize) -> Self {
+            Self { start, len: end - start }
         }
 
-        pub fn map(len: usize) -> Result<Extent, ()> {
-            #[repr(align(4096))]
-            struct Slab(std::cell::UnsafeCell<[u8; 64 << 10]>);
-            assert!(len <= size_of::<Slab>());
-            Ok(Extent { start: crate::world::zeroed::<Slab>().0.get().expose_provenance(), len })
+        pub fn end(&self) -> usize {
+            self.start + self.len
+        }
+    }
+
+    pub fn map(len: usize) -> Result<Extent, ()> {
+        #[repr(align(4096))]
+        struct Slab(std::cell::UnsafeCell<[u8; 64 << 10]>);
+        assert!(len <= size_of::<Slab>());
+        Ok(Extent { start: crate::world::zeroed::<Slab>().0.get().expose_provenance(), len })
+    }
+
+    pub unsafe fn unmap(_: Extent) -> Result<(), ()> {
+        Ok(())
+    }
+
+    pub fn pointer<T>(address: usize) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(address)
+    }
+}
+
+pub mod bins {
+    pub const OUTBOUND_BLOCKS: usize = 256;
+
+    pub fn cap(_: usize, _: usize) -> usize {
+        usize::MAX
+    }
+}
+
+pub mod class {
+    /// The only class.
+    #[derive(Clone, Copy, PartialEq, Eq, Debug, Default)]
+    pub struct Class;
+
+    impl Class {
+        pub const COUNT: usize = 1;
+
+        pub fn all() -> impl Iterator<Item = Self> {
+            [Self].into_iter()
         }
 
-        pub fn pointer<T>(address: usize) -> *mut T {
-            std::ptr::with_exposed_provenance_mut(address)
+        pub fn index(self) -> usize {
+            0
+        }
+
+        pub fn size(self) -> usize {
+            crate::policy::units::PAGE
         }
     }
 }
 
-pub mod policy {
-    pub(crate) use crate::units;
-
-    pub mod bins {
-        pub const OUTBOUND_BLOCKS: usize = 256;
+pub mod budget {
+    pub fn charged() -> usize {
+        0
     }
 
-    pub mod class {
-        /// The only class. One of its blocks is worth a sweep.
-        #[derive(Clone, Copy, PartialEq, Eq, Debug)]
-        pub struct Class;
+    pub fn charge_anyway(_: usize) {}
 
-        impl Class {
-            pub const COUNT: usize = 1;
+    pub fn refund(_: usize) {}
+}
 
-            pub fn all() -> impl Iterator<Item = Self> {
-                [Self].into_iter()
-            }
+pub mod settings {
+    pub struct Settings {
+        pub cpus: usize,
+    }
 
-            pub fn index(self) -> usize {
-                0
-            }
-
-            pub fn size(self) -> usize {
-                crate::units::PAGE
-            }
-        }
+    pub fn settings() -> Settings {
+        Settings { cpus: 2 }
     }
 }
 
-pub mod thread {
-    pub(crate) use crate::{bin, cache, slots};
-
-    pub mod life {
-        pub fn caches() -> impl Iterator<Item = &'static crate::cache::Cache> {
-            [crate::world::world().cache].into_iter()
-        }
-    }
-
-    pub mod local {
-        use crate::cache::Cache;
-        use std::cell::Cell;
-
-        // SAFETY: all zeroes is a cache that nobody uses.
-        pub static NO_CACHE: Cache = unsafe { std::mem::zeroed() };
-
-        loom::thread_local! {
-            pub static CACHE: Cell<&'static Cache> = Cell::new(&NO_CACHE);
-        }
-
-        pub fn cache() -> &'static Cache {
-            CACHE.with(Cell::get)
-        }
+pub mod registry {
+    pub fn caches() -> impl Iterator<Item = &'static crate::cache::record::Cache> {
+        [crate::world::world().cache].into_iter()
     }
 }
 
 pub mod sampling {
     pub struct Sampling {
-        pub skipped: crate::cache::Count,
+        pub skipped: std::sync::atomic::AtomicU64,
     }
 }
 
-pub mod node {
-    use crate::lock::Lock;
-    use crate::units::Pages;
-    use crate::world::{self, world};
-    pub(crate) use crate::{permanent, tray};
+pub mod pages {
+    use crate::policy::units::Pages;
 
     pub struct Arena {
-        pub mapping: Lock<()>,
-        pub desk: desk::Desk,
         pub counters: Counters,
     }
 
     pub struct Counters {
         pub left_behind: [std::sync::atomic::AtomicI64; 4],
-        pub idle: usize,
-    }
-
-    impl Arena {
-        pub fn all() -> impl Iterator<Item = &'static Self> {
-            [world().arena].into_iter()
-        }
-
-        pub fn total(&self, pick: fn(&Counters) -> &usize) -> usize {
-            *pick(&self.counters)
-        }
-
-        pub fn shards_of_threads(&self) -> impl Iterator<Item = &'static shard::Shard> {
-            [world().shard].into_iter()
-        }
-
-        pub fn release_spares(&self) -> bool {
-            false
-        }
-
-        pub fn spare_bytes(&self) -> usize {
-            0
-        }
     }
 
     pub struct Run(usize);
@@ -140,29 +117,16 @@ pub mod node {
             Self(start)
         }
 
+        pub fn pages(&self) -> Pages {
+            Pages(1)
+        }
+
+        pub fn into_address(self) -> usize {
+            self.0
+        }
+
         pub fn release(self) {
-            world::free(self.0);
-        }
-    }
-
-    pub mod budget {
-        pub fn negligible() -> usize {
-            0
-        }
-
-        pub fn charge_anyway(_: usize) {}
-    }
-
-    pub mod desk {
-        use crate::bell::{Bell, Call};
-
-        pub struct Desk {
-            pub bell: Bell,
-            pub takes_errands: std::sync::atomic::AtomicBool,
-        }
-
-        pub fn announce_idle_memory() {
-            crate::world::world().arena.desk.bell.ring(Call::Freed);
+            crate::world::free(self.0);
         }
     }
 
@@ -185,54 +149,22 @@ pub mod node {
             }
         }
     }
+}
 
-    pub mod shard {
-        use super::{Arena, Run};
-        use crate::permanent::Link;
-        use crate::policy::class::Class;
-        use crate::sync::{AtomicUsize, Ordering::Relaxed};
-        use crate::tray::Trays;
-        use crate::world::{self, world};
+pub struct Shard;
 
-        pub struct Shard {
-            pub trays: Link<Trays>,
+pub mod home {
+    use super::pages::Arena;
+    use crate::spans::Batch;
+
+    /// Spoils the entries, as the real one may.
+    pub fn send(mut batch: Batch, _: Option<&Arena>) -> usize {
+        let bytes = batch.len() * crate::policy::class::Class.size();
+        while let Some(block) = batch.pop() {
+            crate::world::free(block.into_address());
+            // SAFETY: it is only a number here.
+            batch.set_aside(unsafe { crate::spans::Block::from_address(1) });
         }
-
-        impl Shard {
-            pub fn numbered(_: u16) -> Option<&'static Self> {
-                Some(world().shard)
-            }
-
-            pub fn arena(&self) -> Option<&'static Arena> {
-                Some(world().arena)
-            }
-
-            pub fn has_threads(&self) -> bool {
-                true
-            }
-
-            pub fn note_freed(&self, _: usize, _: &Arena) {}
-
-            pub fn take(
-                &self,
-                _: &Arena,
-                _: Class,
-                slots: &[AtomicUsize],
-                _: Option<Run>,
-            ) -> usize {
-                let blocks = std::iter::from_fn(|| world().in_spans.borrow_mut().pop());
-                let filled = slots.iter().rev().zip(blocks);
-                filled.map(|(slot, block)| slot.store(world::write_to(block), Relaxed)).count()
-            }
-        }
-
-        /// Spoils the slots, as the real one may.
-        pub unsafe fn send_home(blocks: &[AtomicUsize], _: &Arena) -> usize {
-            for slot in blocks {
-                world::free(slot.load(Relaxed));
-                slot.store(0, Relaxed);
-            }
-            blocks.len() * Class.size()
-        }
+        bytes
     }
 }

@@ -4,7 +4,7 @@
 //! execution starts with a supply of loom's, all zero, and an atomic is given one on its first use.
 //! It is known by its address, and must not move afterwards.
 
-use loom::sync::atomic::AtomicU64;
+use loom::sync::atomic::AtomicU64 as Word;
 use loom::sync::{Condvar, Mutex};
 use std::cell::{Cell, RefCell};
 use std::ptr;
@@ -26,21 +26,24 @@ impl<K: PartialEq, T: Default> Supply<K, T> {
         Self { keys: RefCell::default(), values: (0..count).map(|_| T::default()).collect() }
     }
 
-    fn get(&self, key: K) -> &T {
+    fn index(&self, key: K) -> usize {
         let mut keys = self.keys.borrow_mut();
-        let index = keys.iter().position(|it| *it == key).unwrap_or_else(|| {
+        keys.iter().position(|it| *it == key).unwrap_or_else(|| {
             keys.push(key);
             keys.len() - 1
-        });
-        self.values.get(index).expect("the supply is large enough")
+        })
+    }
+
+    fn get(&self, key: K) -> &T {
+        self.values.get(self.index(key)).expect("the supply is large enough")
     }
 }
 
 struct Machine {
-    words: Supply<usize, AtomicU64>,
+    words: Supply<usize, Word>,
     futexes: Supply<usize, (Mutex<()>, Condvar)>,
     /// One for each thread: see [`light_fence`].
-    interrupts: Supply<loom::thread::ThreadId, AtomicU64>,
+    interrupts: Supply<loom::thread::ThreadId, Word>,
     forker: Cell<Option<loom::thread::ThreadId>>,
     refuses_heavy_fences: Cell<bool>,
     stores_by_swapping: Cell<bool>,
@@ -58,7 +61,7 @@ fn machine() -> Rc<Machine> {
 /// Starts an execution.
 pub fn reset() {
     MACHINE.set(Some(Rc::new(Machine {
-        words: Supply::new(48),
+        words: Supply::new(64),
         futexes: Supply::new(4),
         interrupts: Supply::new(3),
         forker: Cell::new(None),
@@ -93,7 +96,7 @@ macro_rules! values {
     )+};
 }
 
-values!(u8, u32, usize);
+values!(u16, u32, u64, usize);
 
 impl<T> Value for *mut T {
     fn bits(self) -> u64 {
@@ -113,7 +116,8 @@ unsafe impl<T> Sync for Atomic<T> {}
 // SAFETY: as above.
 unsafe impl<T> Send for Atomic<T> {}
 
-pub type AtomicU8 = Atomic<u8>;
+pub type AtomicU16 = Atomic<u16>;
+pub type AtomicU64 = Atomic<u64>;
 pub type AtomicU32 = Atomic<u32>;
 pub type AtomicUsize = Atomic<usize>;
 pub type AtomicPtr<T> = Atomic<*mut T>;
@@ -123,7 +127,7 @@ impl<T: Value> Atomic<T> {
         Self(zero)
     }
 
-    fn with<R>(&self, work: impl FnOnce(&AtomicU64) -> R) -> R {
+    fn with<R>(&self, work: impl FnOnce(&Word) -> R) -> R {
         assert_eq!(self.0.bits(), 0, "an atomic starts at zero");
         work(machine().words.get(ptr::from_ref(self).addr()))
     }
@@ -147,6 +151,18 @@ impl<T: Value> Atomic<T> {
         T::from_bits(self.with(|word| word.fetch_add(amount.bits(), order)))
     }
 
+    pub fn fetch_sub(&self, operand: T, order: Ordering) -> T {
+        T::from_bits(self.with(|word| word.fetch_sub(operand.bits(), order)))
+    }
+
+    pub fn fetch_or(&self, operand: T, order: Ordering) -> T {
+        T::from_bits(self.with(|word| word.fetch_or(operand.bits(), order)))
+    }
+
+    pub fn fetch_and(&self, operand: T, order: Ordering) -> T {
+        T::from_bits(self.with(|word| word.fetch_and(operand.bits(), order)))
+    }
+
     pub fn compare_exchange(&self, old: T, new: T, won: Ordering, lost: Ordering) -> Result<T, T> {
         let result = self.with(|word| word.compare_exchange(old.bits(), new.bits(), won, lost));
         result.map(T::from_bits).map_err(T::from_bits)
@@ -166,10 +182,22 @@ pub fn wait(word: &AtomicU32, expected: u32, _: Option<Duration>) {
 }
 
 pub fn wake(word: &AtomicU32) {
+    notify(word, Condvar::notify_one);
+}
+
+pub fn wake_all(word: &AtomicU32) {
+    notify(word, Condvar::notify_all);
+}
+
+fn notify(word: &AtomicU32, how: fn(&Condvar)) {
     let machine = machine();
     let (queue, sleepers) = machine.futexes.get(ptr::from_ref(word).addr());
     let _guard = queue.lock().unwrap();
-    sleepers.notify_one();
+    how(sleepers);
+}
+
+pub fn this_thread() -> u32 {
+    2 * machine().interrupts.index(loom::thread::current().id()) as u32 + 2
 }
 
 /// `membarrier` interrupts each thread at some point of its program, so each light fence comes

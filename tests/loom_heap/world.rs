@@ -1,10 +1,9 @@
-//! What one execution works on: an arena with a shard and a cache, and blocks that notice misuse.
+//! What one execution works on: a cache, and blocks that notice misuse.
 
-use crate::cache::Cache;
-use crate::node::Arena;
-use crate::node::shard::Shard;
+use crate::cache::record::Cache;
+use crate::policy::units::PAGE;
+use crate::spans::Block;
 use crate::sync;
-use crate::units::PAGE;
 use loom::cell::UnsafeCell;
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -17,12 +16,9 @@ pub fn model(preemptions: usize, run: impl Fn() + Send + Sync + 'static) {
         sync::reset();
         KEPT.take();
         WORLD.set(Some(keep(World {
-            arena: zeroed(),
-            shard: zeroed(),
             cache: zeroed(),
             contents: BLOCKS.map(|_| UnsafeCell::new(())),
             freed: RefCell::default(),
-            in_spans: RefCell::default(),
         })));
         run();
     });
@@ -32,14 +28,10 @@ pub fn model(preemptions: usize, run: impl Fn() + Send + Sync + 'static) {
 pub const BLOCKS: [usize; 3] = [PAGE, 2 * PAGE, 3 * PAGE];
 
 pub struct World {
-    pub arena: &'static Arena,
-    pub shard: &'static Shard,
     pub cache: &'static Cache,
     contents: [UnsafeCell<()>; BLOCKS.len()],
-    // Loom does not see these two, so they order nothing.
+    // Loom does not see this, so it orders nothing.
     freed: RefCell<Vec<usize>>,
-    /// What the shard has to give.
-    pub in_spans: RefCell<Vec<usize>>,
 }
 
 std::thread_local! {
@@ -77,6 +69,12 @@ pub fn zeroed<T: 'static>() -> &'static T {
 pub fn write_to(block: usize) -> usize {
     let index = BLOCKS.iter().position(|&it| it == block).expect("that is a block's address");
     world().contents[index].with_mut(|_| block)
+}
+
+/// Writes to a block, and lets go of it as one that the program frees.
+pub fn block(address: usize) -> Block {
+    // SAFETY: nothing here follows the address.
+    unsafe { Block::from_address(write_to(address)) }
 }
 
 /// Gives a block to the arena, which may hand it to anyone.

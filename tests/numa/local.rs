@@ -30,7 +30,7 @@ fn it_is_the_allocating_thread_that_counts_and_not_the_first_to_write() {
 #[test]
 fn blocks_stay_local_after_many_rounds_of_freeing_each_others() {
     let Some(nodes) = full_nodes(2) else { return };
-    let dedicated = allowed_cpus()[0].to_string();
+    let dedicated = format!("cpu:{}", allowed_cpus()[0]);
     for helper in ["auto", &dedicated] {
         Child::new().with("HELPER", helper).run(|| {
             let team: Vec<_> = nodes.iter().map(|&node| worker_on(node)).collect();

@@ -1,7 +1,11 @@
 //! How much a thread's bins keep.
 
 use super::{UNHELPED, alone, layout};
+use crate::cache::life;
 use crate::heap;
+use crate::policy::class::Class;
+use crate::policy::units::REGION;
+use crate::sys::fixture::skip;
 use crate::sys::ids::CpuSet;
 use crate::sys::{numa, sync, thread};
 
@@ -17,7 +21,7 @@ fn cached_after_freeing(blocks: Vec<usize>) -> usize {
         // SAFETY: each block is freed once, with its layout.
         unsafe { heap::free(core::ptr::with_exposed_provenance_mut(block), layout(SIZE, 8)) };
     }
-    crate::thread::life::caches().map(|cache| cache.bytes()).sum::<usize>() / SIZE
+    crate::cache::registry::caches().map(|cache| cache.bytes()).sum::<usize>() / SIZE
 }
 
 #[test]
@@ -28,8 +32,19 @@ fn a_mass_of_frees_leaves_little_in_a_bin_until_that_has_run_empty() {
         _ = thread::set_affinity(&CpuSet::parse(&cpu).unwrap());
         assert!(cached_after_freeing(allocate(20_000)) <= 256);
         if sync::heavy_fence_refused() {
-            return eprintln!("skipped: without membarrier, bins stay small");
+            return skip("without membarrier, bins stay small");
         }
         assert!(cached_after_freeing(allocate(3000)) >= 3000);
+    });
+}
+
+#[test]
+fn the_stacks_of_bins_lie_in_no_region() {
+    alone(|| {
+        let blocks = allocate(20_000);
+        let regions: Vec<_> = blocks.iter().map(|block| block / REGION).collect();
+        cached_after_freeing(blocks);
+        let bin = life::attached().unwrap().bin(Class::of(layout(SIZE, 8)).unwrap());
+        assert!(bin.stack_len() > 100 && !regions.contains(&(bin.stack_address() / REGION)));
     });
 }

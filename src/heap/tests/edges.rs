@@ -3,17 +3,16 @@
 use super::workload::Block;
 use super::{UNHELPED, alone, assert_nothing_is_lost, each_alone, layout, on_a_thread};
 use crate::heap;
-use crate::node::budget;
-use crate::policy::units::{FRAME, GIB, KIB, MIB, PAGE};
-use crate::sys::call::Errno;
-use crate::sys::fault::INTERCEPTOR;
+use crate::policy::units::{GIB, HUGE_PAGE, KIB, MIB, PAGE};
+use crate::process::budget;
+use crate::sys::call::{Errno, INTERCEPTOR};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 #[test]
 fn every_alignment_is_met_again_and_again() {
     let cases = [
         (1, 2 * PAGE),
-        (FRAME, 2 * PAGE),
+        (HUGE_PAGE, 2 * PAGE),
         (1, 16 * MIB),
         (1, 256 * MIB),
         (3 * MIB, GIB),
@@ -23,7 +22,8 @@ fn every_alignment_is_met_again_and_again() {
         on_a_thread(|| {
             let new = |size, align| Block::new(layout(size, align), false, &UNHELPED).unwrap();
             // A hole that is long enough, but starts in the wrong place.
-            let [_before, hole, _after] = [9 * PAGE, FRAME, FRAME - 9 * PAGE].map(|it| new(it, 8));
+            let [_before, hole, _after] =
+                [9 * PAGE, HUGE_PAGE, HUGE_PAGE - 9 * PAGE].map(|it| new(it, 8));
             drop(hole);
             let mut blocks = [(); 5].map(|()| new(size, align));
             blocks.iter_mut().for_each(|block| assert!(block.resize(size + 5 * MIB, &UNHELPED)));
@@ -58,7 +58,7 @@ fn other_threads_never_see_the_charge_for_a_mapping_that_fails() {
         assert!(Block::new(layout(1 << 60, 8), false, &UNHELPED).is_none());
         let mut giant = Block::new(layout(MIB, 2 * GIB), false, &UNHELPED).unwrap();
         assert!(!giant.resize(1 << 60, &UNHELPED));
-        assert!((FRAME..GIB).contains(&MOST.load(Relaxed)));
+        assert!((HUGE_PAGE..GIB).contains(&MOST.load(Relaxed)));
     });
 }
 

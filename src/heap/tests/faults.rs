@@ -2,13 +2,13 @@
 
 use super::workload::{Block, REFUSALS, churn, tour};
 use super::{UNHELPED, alone, assert_nothing_is_lost, layout, on_a_thread, pass, this_case};
-use crate::node::Arena;
 use crate::options::{Config, HugePages};
-use crate::policy::stock::HELPER_THRESHOLD;
-use crate::sys::call::Errno;
-use crate::sys::fault::INTERCEPTOR;
+use crate::policy::units::MIB;
+use crate::sys::call::{Errno, INTERCEPTOR};
 use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use libc::c_long;
+use libc::{
+    SYS_futex, SYS_getpid, SYS_gettid, SYS_prctl, SYS_prlimit64, SYS_rt_sigprocmask, c_long,
+};
 use std::sync::Mutex;
 use std::thread;
 
@@ -16,15 +16,15 @@ use std::thread;
 static CALLS: Mutex<Vec<c_long>> = Mutex::new(Vec::new());
 static FAULTS_ARE_ON: AtomicBool = AtomicBool::new(true);
 
-/// Counts a call that may be refused. A futex call can't fail, and the others only read a setting.
+/// Counts a call that may be refused. Those for futexes and signal masks can't fail, and the others
+/// only read a setting.
 fn count(number: c_long) -> Option<usize> {
-    let is_exempt = [libc::SYS_futex, libc::SYS_prctl, libc::SYS_prlimit64].contains(&number);
+    let is_exempt =
+        [SYS_futex, SYS_rt_sigprocmask, SYS_prctl, SYS_prlimit64, SYS_getpid, SYS_gettid]
+            .contains(&number);
     (FAULTS_ARE_ON.load(Relaxed) && !is_exempt).then(|| {
         let mut calls = CALLS.lock().unwrap();
-        // Freeing a huge block asks the same about each of its frames. Those calls count as one.
-        if number != libc::SYS_mincore || calls.last() != Some(&number) {
-            calls.push(number);
-        }
+        calls.push(number);
         calls.len() - 1
     })
 }
@@ -53,9 +53,9 @@ fn refuse_each_call<const LENGTH: usize, const ERRNO: i32>(config: Config) {
         if calls.len() <= case {
             assert_eq!(refusals, 0);
             use libc::{
-                SYS_madvise, SYS_membarrier, SYS_mincore, SYS_mmap, SYS_mremap, SYS_munmap,
+                SYS_madvise, SYS_membarrier, SYS_mmap, SYS_mprotect, SYS_mremap, SYS_munmap,
             };
-            let all = [SYS_mmap, SYS_munmap, SYS_mremap, SYS_madvise, SYS_mincore, SYS_membarrier];
+            let all = [SYS_mmap, SYS_munmap, SYS_mremap, SYS_madvise, SYS_mprotect, SYS_membarrier];
             assert!(all.iter().all(|number| calls.contains(number)));
             println!("{PAST_THE_END}");
         }
@@ -93,7 +93,7 @@ fn threads_and_the_helper_survive_a_kernel_that_refuses_one_call_in_five() {
         };
         INTERCEPTOR.set(interceptor).unwrap();
         on_a_thread(|| {
-            let large = || Block::new(layout(2 * HELPER_THRESHOLD, 8), false, &CONFIG);
+            let large = || Block::new(layout(64 * MIB, 8), false, &CONFIG);
             let traded = Mutex::new(std::iter::repeat_with(large).flatten().next());
             let swap = |block: &mut _| core::mem::swap(block, &mut *traded.lock().unwrap());
             thread::scope(|scope| {
@@ -104,7 +104,7 @@ fn threads_and_the_helper_survive_a_kernel_that_refuses_one_call_in_five() {
             FAULTS_ARE_ON.store(false, Relaxed);
         });
         assert!(CALLS.lock().unwrap().len() > 1000);
-        assert!(Arena::all().any(|arena| arena.desk.helper_is_decided.load(Relaxed)));
+        assert!(CALLS.lock().unwrap().contains(&libc::SYS_close_range), "no helper has run");
         assert_nothing_is_lost();
     });
 }

@@ -9,7 +9,7 @@ use crate::policy::units::MIB;
 fn a_debug_build_names_what_is_broken() {
     // A block's size, the offsets at which it is freed, and the complaint.
     let cases: [(usize, &[usize], &str); 3] = [
-        (64, &[0, 0], "block freed twice"),
+        (64, &[0, 0], "double free"),
         (64, &[8], "not the start of a block"),
         (40 * MIB, &[0, 0], "pages freed twice"),
     ];

@@ -1,16 +1,20 @@
 //! The whole heap, driven through the seam in `sys::fault`. Each case has a process to itself.
 
 mod bins;
+mod clock;
 mod edges;
 mod faults;
+mod huge_pages;
 mod invariants;
 mod page_sizes;
 mod workload;
 
-use crate::node::{Arena, budget};
 use crate::options::{Config, Helper};
+use crate::pages::{self, Arena};
 use crate::policy::units::KIB;
+use crate::process::budget;
 use core::alloc::Layout;
+use std::io::{self, Write};
 use std::process::{Command, Output};
 use std::sync::Barrier;
 use std::{env, thread};
@@ -46,6 +50,8 @@ fn pass(case: usize) -> String {
     let [stdout, stderr] = [stdout, stderr].map(|text| String::from_utf8(text).unwrap());
     let passed = status.success() && stdout.contains("1 passed");
     assert!(passed, "case {case} ended with {status}\n{stdout}{stderr}");
+    // A child's word that it has skipped its test must get past this one's capture too.
+    io::stderr().write_all(stderr.as_bytes()).unwrap();
     stdout
 }
 
@@ -98,13 +104,17 @@ fn on_a_thread(work: impl FnOnce() + Send) {
 
 /// Checks that a heap with no block in use can give back everything, and that its books balance.
 fn assert_nothing_is_lost() {
+    super::without_helper(assert_books_balance);
+}
+
+fn assert_books_balance() {
     super::trim();
     let stats = super::stats();
     assert_eq!((stats.live, stats.cached), (0, 0));
     for arena in Arena::all() {
-        let audit = arena.audit();
+        let audit = pages::audit(arena);
         assert_eq!((audit.in_use, audit.charged, audit.unaccounted), (0, 0, 0), "{audit:?}");
     }
-    // Caches, shards and records of giants are permanent. A frame or a giant would be far more.
+    // Caches, shards and records of direct mappings are permanent. A huge page or a direct mapping would be far more.
     assert!(budget::charged() < 256 * KIB, "{} bytes are charged", budget::charged());
 }

@@ -91,7 +91,7 @@ pub fn tour(config: &Config) {
         })
     };
 
-    // The nursery, and batches that another thread sends home.
+    // Small blocks, and batches that another thread sends home.
     let small: Vec<_> = (0..400).filter_map(|index| new(8 << (index % 8), 8)).collect();
     thread::scope(|scope| scope.spawn(|| drop(small)).join().unwrap());
 
@@ -104,7 +104,7 @@ pub fn tour(config: &Config) {
     drop((new(PAGE, 4 * MIB), new(2 * MIB, 2 * PAGE)));
     REFUSALS.fetch_add(heap::reserve(4 * MIB).is_err().into(), Relaxed);
 
-    // Unfaulted blocks, one that must move past its neighbour as a giant, and one born a giant.
+    // Unfaulted blocks, one that must move past its neighbour as a direct mapping, and one born a direct mapping.
     let (huge, neighbour) = (new(MOVE_MIN, 8), new(128 * MIB, 8));
     drop((resized(huge, &[MOVE_MIN + 4 * MIB, MOVE_MIN + 8 * MIB, 300 * KIB]), neighbour));
     drop(zeroed(GIB));

@@ -1,8 +1,8 @@
 //! All that the pool asks of Linux: mapping, placing, prefaulting and locking regions.
 
-use crate::options::{Config, HelperMode, Options};
+use crate::options::HelperMode;
 use crate::pinned::error::{Bytes, Error, ErrorKind, bail};
-use crate::policy::margins::Slack;
+use crate::policy::margins;
 use crate::sys::call::Errno;
 use crate::sys::headroom::{self, Headroom};
 use crate::sys::ids::NodeSet;
@@ -56,13 +56,13 @@ pub fn generation() -> u32 {
 
 /// The heap's decay time, or none if it may not run a thread in the background.
 pub fn upkeep() -> Option<Duration> {
-    let options = Options::resolve_telling(&Config::new(), &mut |_| {});
+    let options = crate::process::settings::options();
     (options.helper != HelperMode::Off).then_some(options.decay)
 }
 
 /// Whether the machine or a cgroup is so short that the heap would keep no free memory.
 pub fn is_short() -> bool {
-    let mut slack = Slack::UNLIMITED;
+    let mut slack = margins::Headroom::UNLIMITED;
     headroom::each(|bound| slack = slack.within(bound.limit, bound.available));
     slack.to_keep < 0
 }
@@ -148,15 +148,18 @@ impl Mapping {
     pub fn new(len: usize, node: Option<u32>) -> Result<Self, Error> {
         check_room(len)?;
         let huge = Topology::SYSTEM.huge_page_size().filter(|&huge| huge <= len);
-        let extent = memory::map_aligned(len, huge.unwrap_or_else(page_size))
-            .map_err(|errno| refused(&format!("map {} (see `ulimit -v`)", Bytes(len)), errno))?;
-        // A refusal of either hint costs speed only.
-        if let Some(node) = node.filter(|_| only_node().is_none()) {
-            let mut nodes = NodeSet::EMPTY;
-            nodes.insert(node);
-            let _ = numa::place(extent, &Policy::Prefer(nodes));
-        }
-        let _ = memory::advise(extent, Advice::HugePages);
+        let place = |extent| {
+            if let Some(node) = node.filter(|_| only_node().is_none()) {
+                let mut nodes = NodeSet::EMPTY;
+                nodes.insert(node);
+                // A refusal costs speed only.
+                let _ = numa::place(extent, &Policy::Prefer(nodes));
+            }
+        };
+        let extent = crate::pages::mapping::map(len, huge.unwrap_or_else(page_size), true, place)
+            .map_err(|errno| {
+            refused(&format!("map {} (see `ulimit -v`)", Bytes(len)), errno)
+        })?;
         Ok(Self { extent })
     }
 

@@ -1,0 +1,199 @@
+//! How a thread gets a cache, moves it to another node, and gives it up.
+//!
+//! A cache costs more memory than a few blocks do. So in a *crowd*, where there are many more threads
+//! than can run, a thread gets a new one only once it has shown that it needs one.
+
+use super::local::{self, ENDED, NO_CACHE};
+use super::record::Cache;
+use super::{quota, registry};
+use crate::pages::Arena;
+use crate::policy::class::TINY_MAX;
+use crate::process::settings::settings;
+use crate::spans::Shards;
+use crate::sys::sync;
+use crate::sys::thread::{self, ExitHook};
+use core::ffi::c_void;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::OnceLock;
+
+/// A thread that has only freed gets a cache after this many blocks. The C library frees a few
+/// after the last exit hook has run, which are not worth one.
+const UNCACHED_FREES: u32 = 8;
+
+/// So many threads are a crowd, unless the process has more than a quarter as many CPUs.
+const CROWD: usize = 64;
+
+/// A thread in a crowd makes this many calls without a cache. They cost less than its start did.
+const REFUSALS_MAX: u32 = 32;
+
+static EXIT_HOOK: OnceLock<Option<ExitHook>> = OnceLock::new();
+
+/// Lets threads have caches. Without a key for the exit hook, they all go without.
+pub fn prepare() {
+    EXIT_HOOK.get_or_init(|| ExitHook::new(on_exit));
+}
+
+/// This thread's cache, or one that always misses.
+#[inline(always)]
+pub fn current() -> &'static Cache {
+    local::cache()
+}
+
+/// This thread's cache, if it has one.
+#[inline]
+pub fn attached() -> Option<&'static Cache> {
+    Some(current()).filter(|cache| !core::ptr::eq(*cache, &NO_CACHE))
+}
+
+/// This thread's cache, drawing on the node that the thread is on now.
+#[inline]
+pub fn for_allocating() -> Option<&'static Cache> {
+    attached().or_else(attach).map(keep_up)
+}
+
+/// The same, but a thread that has only freed a few blocks is given none.
+#[inline]
+pub fn for_freeing() -> Option<&'static Cache> {
+    let cache = attached().or_else(|| {
+        let frees =
+            local::with(|it| it.uncached_frees.replace(it.uncached_frees.get().saturating_add(1)));
+        (frees >= UNCACHED_FREES).then(attach).flatten()
+    });
+    cache.map(keep_up)
+}
+
+/// Frees all that this thread's cache holds, which needs no fence.
+pub fn empty_own() {
+    // SAFETY: this thread is the owner. No block has only one byte.
+    attached().inspect(|cache| unsafe { cache.empty_above(1) });
+}
+
+/// The same, and its stacks too.
+pub fn trim_own() {
+    // SAFETY: this thread is the owner.
+    attached().inspect(|cache| unsafe { cache.empty_above(0) });
+}
+
+/// Whether the thread is now on another node than its cache's.
+#[inline]
+pub fn has_moved(cache: &Cache) -> bool {
+    #[inline(never)]
+    fn is_away(cache: &Cache) -> bool {
+        cache.arena().is_some_and(|arena| arena.site != settings().plan.current_site())
+    }
+
+    cache.roams.load(Relaxed) && is_away(cache)
+}
+
+#[inline]
+fn keep_up(cache: &'static Cache) -> &'static Cache {
+    /// Sends everything home, and draws on the thread's new node from now on.
+    #[cold]
+    fn follow(cache: &Cache) {
+        empty_own();
+        let before = cache.shard();
+        if join(cache).is_some() {
+            before.inspect(|shard| shard.leave());
+        }
+    }
+
+    if has_moved(cache) {
+        follow(cache);
+    }
+    cache
+}
+
+/// Makes an empty cache draw on the calling thread's arena.
+fn join(cache: &Cache) -> Option<()> {
+    let arena = Arena::current()?;
+    let shard = Shards::of(arena)?.join()?;
+    let _guard = cache.lock.lock();
+    cache.move_to(arena);
+    cache.shard.set(shard);
+    cache.owner.store(shard.number, Relaxed);
+    cache.roams.store(settings().plan.follows_threads(), Relaxed);
+    Some(())
+}
+
+#[cold]
+fn attach() -> Option<&'static Cache> {
+    let has_ended = local::with(|local| local.uncached_frees.get() == ENDED);
+    let hook = EXIT_HOOK.get()?.filter(|_| !has_ended)?;
+    if let Some(count) = registry::count_if_all_taken() {
+        let is_crowd = count >= CROWD.max(4 * settings().cpus);
+        let refusals = local::with(|local| local.refusals.get());
+        if is_crowd && refusals < REFUSALS_MAX {
+            local::with(|local| local.refusals.set(refusals + 1));
+            // The hook keeps the C library's last frees from making a cache.
+            _ = refusals == 0 && hook.set(&NO_CACHE);
+            return None;
+        }
+        // Two for each new cache keep the abandoned ones fewer than those in use.
+        (0..2).filter_map(|_| registry::next_in_turn()).for_each(vacate_if_abandoned);
+    }
+    let warm =
+        registry::take_warm().inspect(|cache| _ = cache.shard().inspect(|shard| shard.enter()));
+    let cache = warm.or_else(|| {
+        let cache = registry::take_empty()?;
+        if join(cache).is_none() {
+            registry::give_back(cache, false);
+            return None;
+        }
+        Some(cache)
+    })?;
+    quota::count_threads(1);
+    sign(cache);
+    // Setting the hook may allocate, which finds the cache in place.
+    local::with(|local| local.cache.set(cache));
+    if !hook.set(cache) {
+        on_exit(core::ptr::null_mut());
+    }
+    attached()
+}
+
+/// Writes this thread's names in its cache.
+fn sign(cache: &Cache) {
+    cache.thread.store(sync::this_thread(), Relaxed);
+    cache.task.store(u64::from(thread::process_id()) << 32 | u64::from(thread::id()), Release);
+}
+
+/// The other threads' caches stay as those of threads that sleep, and are swept like them.
+pub fn after_fork_in_child() {
+    attached().map(sign);
+}
+
+/// A thread that first allocates in its last round of destructors gets no call to its exit hook.
+fn vacate_if_abandoned(cache: &'static Cache) {
+    let task = cache.task.load(Acquire);
+    let is_gone = task != 0
+        && (task >> 32) as u32 == thread::process_id()
+        && thread::exists(task as u32) == Some(false);
+    if is_gone && cache.task.compare_exchange(task, 0, Acquire, Relaxed).is_ok() {
+        // SAFETY: its thread has ended, and the exchange lets only this one take its place.
+        unsafe { vacate(cache) };
+    }
+}
+
+/// # Safety
+/// The caller is the cache's owner and does not use it again, or stands in for one that has ended.
+unsafe fn vacate(cache: &'static Cache) {
+    let is_warm = registry::book_warm();
+    // SAFETY: as the caller promises.
+    unsafe { cache.empty_above(if is_warm { TINY_MAX } else { 0 }) };
+    cache.shard().inspect(|shard| shard.leave());
+    cache.grown_to.iter().for_each(|pages| pages.store(0, Relaxed));
+    cache.thread.store(0, Relaxed);
+    quota::count_threads(-1);
+    registry::give_back(cache, is_warm);
+}
+
+/// Gives up this thread's cache. Whatever it allocates later goes straight to an arena.
+extern "C" fn on_exit(_cache: *mut c_void) {
+    local::with(|local| local.uncached_frees.set(ENDED));
+    if let Some(cache) = attached() {
+        local::with(|local| local.cache.set(&NO_CACHE));
+        cache.task.store(0, Relaxed);
+        // SAFETY: this thread is the owner, and has just let go.
+        unsafe { vacate(cache) };
+    }
+}

@@ -1,0 +1,21 @@
+//! What a thread holds: data and protocols only. A cache never refills itself.
+//!
+//! A [`Cache`] has a [bin] of free blocks for each class, and a few [slots] for chunks. A hit in
+//! either takes no lock and makes no system call. All bins share one [`quota`], and any thread can
+//! [`sweep`] them. [`life`] gives a thread its cache, and takes it back.
+
+#![allow(unsafe_code)]
+
+pub mod bin;
+pub mod life;
+mod local;
+pub mod quota;
+mod record;
+pub mod registry;
+#[cfg(feature = "profile")]
+pub mod sampling;
+pub mod slots;
+mod stacks;
+pub mod sweep;
+
+pub use record::{Cache, Guarded};

@@ -1,0 +1,48 @@
+//! The one cap on what all threads' bins may hold.
+//!
+//! A bin's capacity is granted from it, and comes back when the bin is swept. At the cap, a thread
+//! with less than an even share may still grow, and those with more shrink as they miss.
+
+use crate::policy::bins;
+use crate::process::budget;
+use crate::process::settings::settings;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+static GRANTED: AtomicUsize = AtomicUsize::new(0);
+static THREADS: AtomicUsize = AtomicUsize::new(0);
+
+/// How many threads have a cache.
+pub fn threads() -> usize {
+    THREADS.load(Relaxed)
+}
+
+pub(super) fn count_threads(change: isize) {
+    THREADS.fetch_add(change as usize, Relaxed);
+}
+
+/// The bytes of all bins' capacities.
+pub fn granted() -> usize {
+    GRANTED.load(Relaxed)
+}
+
+/// One cache's part. It changes under the cache's lock.
+pub struct Share(AtomicUsize);
+
+impl Share {
+    pub fn bytes(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+
+    /// Whether the cache may have its present share and so many bytes `more`.
+    #[inline]
+    pub fn allows(&self, more: usize) -> bool {
+        let threads = threads().max(1);
+        let cap = bins::cap(budget::charged(), threads.min(settings().cpus));
+        granted() + more <= cap || self.bytes() + more <= cap / threads
+    }
+
+    pub(super) fn change(&self, before: usize, after: usize) {
+        self.0.store(self.bytes() + after - before, Relaxed);
+        GRANTED.fetch_add(after.wrapping_sub(before), Relaxed);
+    }
+}

@@ -1,0 +1,124 @@
+//! Carries the heap across `fork`, and keeps the helper out of the way of the program's own calls.
+
+use crate::cache::{life, registry};
+use crate::helper::{self, Afterwards};
+use crate::process::permanent;
+use crate::supply::evidence;
+use crate::sys::lock::{Hold, Lock};
+use crate::sys::{sync, thread};
+use crate::{pages, spans, supply};
+use core::cell::Cell;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// Held while the heap is set up.
+pub(super) static SETTING_UP: Lock<()> = Lock::new(());
+
+thread_local! {
+    /// How many bans on the helper this thread holds.
+    static BANS: Cell<u32> = const { Cell::new(0) };
+    /// Two bits for each `fork` that this thread is in, the innermost lowest.
+    static FORKS: Cell<u64> = const { Cell::new(0) };
+}
+
+const HAS_BAN: u64 = 1;
+const HAS_LOCKS: u64 = 2;
+
+/// Visits every lock of the heap, in the order in which they are taken. Each list of locks is
+/// fixed once the locks before it are held.
+fn each_lock(mut visit: impl FnMut(&'static dyn Hold)) {
+    visit(&SETTING_UP);
+    super::hooks::each_lock(&mut visit);
+    supply::each_lock(&mut visit);
+    registry::each_lock(&mut visit);
+    spans::each_lock(&mut visit);
+    pages::each_lock(&mut visit);
+    visit(permanent::lock());
+}
+
+/// Whether this is a signal handler whose thread was holding one of the heap's locks.
+fn has_interrupted_the_heap() -> bool {
+    let mut is_so = false;
+    each_lock(|lock| is_so |= lock.is_held_by_this_thread());
+    is_so
+}
+
+/// Installs the fork handlers, the first time.
+pub fn watch_forks() {
+    static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
+    // The C library may allocate in here, and so come back to this function.
+    if !HAS_HANDLERS.swap(true, Relaxed) {
+        helper::prepare();
+        thread::on_fork(before_fork, after_fork_in_parent, after_fork_in_child);
+        // libnumaheap.so is linked to stay loaded, and the loader itself may be its caller.
+        if !cfg!(feature = "internal-capi") {
+            thread::stay_loaded();
+        }
+    }
+}
+
+/// Runs `work` while the process has no helper.
+pub fn without_helper<R>(work: impl FnOnce() -> R) -> R {
+    struct Ban(Afterwards);
+
+    impl Drop for Ban {
+        fn drop(&mut self) {
+            BANS.set(BANS.get() - 1);
+            helper::lift_ban(self.0);
+        }
+    }
+
+    watch_forks();
+    let _ban = helper::is_ours().then(|| {
+        let has_interrupted = has_interrupted_the_heap();
+        BANS.set(BANS.get() + 1);
+        helper::ban(has_interrupted);
+        Ban(if has_interrupted { Afterwards::Nothing } else { Afterwards::Resume })
+    });
+    work()
+}
+
+/// Neither process may have a helper afterwards, or call the heap again. So free memory goes back
+/// now, which also spares both of them copying it. As on glibc, a handler that has interrupted the
+/// heap takes no lock: a program with one thread then has a child that can go on.
+extern "C" fn before_fork() {
+    let (has_interrupted, has_ban) = (has_interrupted_the_heap(), helper::is_ours());
+    FORKS.set(
+        FORKS.get() << 2
+            | if has_ban { HAS_BAN } else { 0 }
+            | if has_interrupted { 0 } else { HAS_LOCKS },
+    );
+    if has_ban {
+        helper::ban(has_interrupted);
+    }
+    if !has_interrupted {
+        helper::hand_over();
+        each_lock(Hold::hold);
+        sync::set_forking(true);
+    }
+}
+
+/// Opens the locks, and says whether the `fork` held a ban.
+fn after_fork() -> bool {
+    let fork = FORKS.replace(FORKS.get() >> 2);
+    if fork & HAS_LOCKS != 0 {
+        sync::set_forking(false);
+        // SAFETY: this thread holds them all, or has made them since. No other thread can make one
+        // until the last, the permanent memory's, is open.
+        each_lock(|lock| unsafe { lock.open() });
+    }
+    fork & HAS_BAN != 0
+}
+
+extern "C" fn after_fork_in_parent() {
+    if after_fork() {
+        helper::lift_ban(Afterwards::Forked);
+    }
+}
+
+extern "C" fn after_fork_in_child() {
+    after_fork();
+    let outer_forks = (FORKS.get() & (u64::MAX / 3 * HAS_BAN)).count_ones();
+    helper::reset_in_child(BANS.get() + outer_forks);
+    life::after_fork_in_child();
+    evidence::start_small();
+}

@@ -1,0 +1,24 @@
+//! What the heap does for the layers above it that hold blocks or locks of their own.
+
+use super::sampler;
+use crate::pages::Arena;
+use crate::process::permanent::Link;
+use crate::sys::lock::Hold;
+
+pub type Visit<'a> = &'a mut dyn FnMut(&'static dyn Hold);
+
+/// A layer that stands between the program and the heap.
+pub struct Layer {
+    pub each_lock: fn(Visit),
+    /// The bytes of an arena's that it holds and the program has freed.
+    pub cached_in: fn(&Arena) -> usize,
+    pub trim: fn(),
+    pub at_exit: fn(),
+}
+
+pub(super) static LAYER: Link<Layer> = Link::new();
+
+pub(super) fn each_lock(visit: Visit) {
+    sampler::each_lock(visit);
+    LAYER.get().inspect(|layer| (layer.each_lock)(visit));
+}

@@ -1,0 +1,213 @@
+//! Watches memory being written that was handed out on small pages.
+//!
+//! A program that takes all its buffers first makes no call while it fills them. So the helper looks
+//! at how the process grows, at lengthening intervals, and then at where. A band whose huge pages'
+//! worths are being filled has the rest advised huge, as a loan: once the process has grown by the
+//! credit, the advice is withdrawn until small pages have borne witness again.
+
+use crate::pages::survey;
+use crate::policy::band::Band;
+use crate::policy::credit::{Credit, is_dense};
+use crate::policy::units::{HUGE_PAGE, KIB, MIB};
+use crate::process::settings::settings;
+use crate::process::{budget, huge_pages};
+use crate::supply::evidence;
+use crate::sys::{clock, pagemap};
+use core::time::Duration;
+
+/// After so long without growth, or the decay time if that is shorter, the watch ends.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// After so long without growth a loan ends, and there is time to collapse.
+const LULL: Duration = Duration::from_millis(20);
+
+/// The time between looks is a sixteenth of that since the latest growth, within these bounds.
+const SOONEST: Duration = Duration::from_micros(500);
+const LATEST: Duration = Duration::from_millis(50);
+
+/// Growth between scans. It doubles with each that leads to nothing.
+const LEAST_GROWTH: usize = HUGE_PAGE;
+const MOST_GROWTH: usize = 64 * MIB;
+
+/// Less than so many untouched huge pages are not worth a watch.
+const WORTH_WATCHING: u32 = 4;
+
+/// So many huge pages are looked at for collapsing before other work has its turn.
+const LOOKS_PER_TURN: usize = 8;
+
+/// How many of a band's huge pages are in each state.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    untouched: u32,
+    begun: u32,
+    filled: u32,
+}
+
+type Tallies = [Tally; Band::COUNT];
+
+fn scan() -> Option<Tallies> {
+    let (pagemap, mut tallies) = (evidence::open_pagemap(Band::NONE)?, [Tally::default(); _]);
+    survey::each_huge_page(|band, extent| {
+        let tally = &mut tallies[band.index()];
+        *match pagemap.written(extent) {
+            0 => &mut tally.untouched,
+            written
+                if is_dense(written, HUGE_PAGE) && (pagemap.is_exact() || !band.is_zeroed()) =>
+            {
+                &mut tally.filled
+            }
+            _ => &mut tally.begun,
+        } += 1;
+    });
+    Some(tallies)
+}
+
+pub struct Surveyor {
+    /// When the watch ends.
+    until: Duration,
+    resident: usize,
+    grew_at: Duration,
+    /// The growth since the latest scan, and how much calls for the next.
+    grown: usize,
+    enough: usize,
+    scan_after: Duration,
+    /// What a scan is compared with.
+    baseline: Tallies,
+    credit: Credit,
+    is_lending: bool,
+    /// Some huge pages may be full, and since when.
+    collapse_since: Option<Duration>,
+}
+
+impl Surveyor {
+    pub fn new() -> Self {
+        Self {
+            until: Duration::ZERO,
+            resident: 0,
+            grew_at: Duration::ZERO,
+            grown: 0,
+            enough: LEAST_GROWTH,
+            scan_after: Duration::ZERO,
+            baseline: [Tally::default(); _],
+            credit: Credit::NONE,
+            is_lending: false,
+            collapse_since: None,
+        }
+    }
+
+    /// Does what is due. Returns the time until more is, or `None` if nothing will be.
+    pub fn work(&mut self) -> Option<Duration> {
+        let now = clock::precise();
+        if evidence::take_survey_call() {
+            if now >= self.until {
+                // What was written before the watch began counts as growth.
+                (self.resident, self.enough) = (0, LEAST_GROWTH);
+            }
+            (self.grew_at, self.collapse_since) = (now, self.collapse_since.or(Some(now)));
+            self.keep_watching(now);
+        }
+        if now < self.until || self.is_lending {
+            self.watch(now);
+        }
+        let calm = now - self.grew_at;
+        if self
+            .collapse_since
+            .is_some_and(|since| !self.is_lending && (calm >= LULL || now - since >= 50 * LULL))
+        {
+            self.collapse();
+            return Some(Duration::ZERO);
+        }
+        match now < self.until || self.is_lending {
+            true => Some((calm / 16).clamp(SOONEST, LATEST)),
+            false => self.collapse_since.map(|_| LULL),
+        }
+    }
+
+    fn keep_watching(&mut self, now: Duration) {
+        let is_learning = settings().options.prefault.is_none();
+        self.until =
+            now + if is_learning { PATIENCE.min(settings().options.decay) } else { Duration::ZERO };
+    }
+
+    fn watch(&mut self, now: Duration) {
+        let resident = pagemap::anonymous_bytes().unwrap_or(0);
+        let growth = resident.saturating_sub(core::mem::replace(&mut self.resident, resident));
+        if growth >= 64 * KIB {
+            self.grew_at = now;
+        }
+        if self.is_lending {
+            // The other half of the credit is for what is written before the next look.
+            self.credit.owed += growth;
+            if self.credit.owed > self.credit.left() || now - self.grew_at > LULL {
+                self.withdraw();
+                self.baseline = scan().unwrap_or(self.baseline);
+            }
+            return;
+        }
+        self.grown += growth;
+        if self.grown >= self.enough && now >= self.scan_after {
+            match scan() {
+                Some(tallies) => self.judge(&tallies, now),
+                None => self.until = now,
+            }
+            // Scans take no more than half the time.
+            self.scan_after = 2 * clock::precise() - now;
+        }
+    }
+
+    /// Each thread that writes has one huge page begun. A band that is thin has many.
+    fn judge(&mut self, tallies: &Tallies, now: Duration) {
+        let change = |band: Band| {
+            let (after, before) = (tallies[band.index()], self.baseline[band.index()]);
+            (after.filled.saturating_sub(before.filled), after.begun.saturating_sub(before.begun))
+        };
+        let deserves = |band: Band| {
+            let (filled, begun) = change(band);
+            filled > 0 && filled >= 3 * begun && tallies[band.index()].untouched > 0
+        };
+        let (filled, begun) =
+            Band::all().map(change).fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+        let may_lend = || huge_pages::are_available() && budget::read_headroom().to_prefault > 0;
+        if Band::all().any(deserves) && may_lend() {
+            survey::lend(deserves);
+            self.credit.confirm(filled as usize * HUGE_PAGE, usize::MAX);
+            (self.is_lending, self.enough) = (true, LEAST_GROWTH);
+        } else {
+            self.enough = (2 * self.enough).min(MOST_GROWTH);
+            let has_shrunk =
+                Band::all().any(|it| tallies[it.index()].filled < self.baseline[it.index()].filled);
+            if begun > 64 || has_shrunk {
+                (self.baseline, self.credit) = (*tallies, Credit::NONE);
+            }
+        }
+        self.grown = 0;
+        if filled > 0 {
+            self.collapse_since = self.collapse_since.or(Some(now));
+            self.keep_watching(now);
+        }
+        if tallies.iter().map(|tally| tally.untouched + tally.begun).sum::<u32>() < WORTH_WATCHING {
+            self.until = now;
+        }
+    }
+
+    /// Ends a loan, which nobody would watch over once the helper has gone.
+    pub fn withdraw(&mut self) {
+        if core::mem::take(&mut self.is_lending) {
+            survey::withdraw();
+        }
+    }
+
+    fn collapse(&mut self) {
+        let pagemap = evidence::open_pagemap(Band::NONE).filter(|_| huge_pages::are_available());
+        for _ in 0..LOOKS_PER_TURN {
+            match pagemap.as_ref().and_then(survey::collapse_next) {
+                Some(Some(band)) => {
+                    let filled = &mut self.baseline[band.index()].filled;
+                    *filled = filled.saturating_sub(1);
+                }
+                Some(None) => {}
+                None => return self.collapse_since = None,
+            }
+        }
+    }
+}

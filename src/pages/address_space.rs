@@ -1,0 +1,187 @@
+//! Which of a region's pages are mapped, and with which advice.
+//!
+//! Advice matters only where there is nothing yet: a huge page that is resident stays one without
+//! it. So when a region has been cut into too many mappings, all its advice is simply taken off.
+
+use super::mapping;
+use super::region::{Kind, Region, Space};
+use crate::policy::margins::map_ahead;
+use crate::policy::page_map::{HugePage, State, WHOLE, huge_pages_over, pages_of, whole_if};
+use crate::policy::units::{HUGE_PAGES_PER_REGION, PAGE, PAGES_PER_HUGE_PAGE};
+use crate::process::settings::{self, settings};
+use crate::sys::call::Errno;
+use crate::sys::memory::{self, Extent};
+use core::ops::Range;
+
+/// The kernel allows a process 65,530 mappings, and slows down well before that.
+const BOUNDARIES_MAX: usize = 400;
+
+fn unmapped(huge: &HugePage) -> u64 {
+    !huge.mapped
+}
+
+/// The smallest range around `pages` that starts and ends on multiples of `unit`.
+pub fn grown(pages: &Range<usize>, unit: usize) -> Range<usize> {
+    pages.start / unit * unit..pages.end.next_multiple_of(unit)
+}
+
+/// Maps what is missing of `pages`, and some more behind them.
+pub fn ensure_mapped(
+    region: &'static Region,
+    pages: &Range<usize>,
+    is_huge: bool,
+) -> Result<(), Errno> {
+    if !region.lock().any(pages, unmapped) {
+        return Ok(());
+    }
+    let unit = settings().page_size.div_ceil(PAGE);
+    let needed = grown(pages, unit);
+    let end = match settings::addresses_are_scarce() {
+        true => needed.end,
+        false => {
+            let ahead = map_ahead(region.space.lock().mapped) / PAGE;
+            let is_large = is_huge || ahead >= PAGES_PER_HUGE_PAGE;
+            (needed.end + ahead).next_multiple_of(if is_large { PAGES_PER_HUGE_PAGE } else { unit })
+        }
+    };
+    // Only what the map knows of is mapped.
+    let known = region.lock().map.pages().end;
+    if known < end {
+        _ = region.widen(known);
+    }
+    let end = end.min(HUGE_PAGES_PER_REGION * PAGES_PER_HUGE_PAGE);
+    let mut space = region.space.lock();
+    for missing in
+        region.stretches(needed.start..end, unmapped).take_while(|it| it.start < needed.end)
+    {
+        let least = missing.start..missing.end.min(needed.end);
+        map(region, &mut space, &missing, is_huge).or_else(|errno| match least == missing {
+            true => Err(errno),
+            false => map(region, &mut space, &least, is_huge),
+        })?;
+    }
+    Ok(())
+}
+
+/// Maps `pages`, and only then their metadata, which is never unmapped: a request that the kernel
+/// refuses must not use up the addresses that are left.
+fn map(
+    region: &'static Region,
+    space: &mut Space,
+    pages: &Range<usize>,
+    is_huge: bool,
+) -> Result<(), Errno> {
+    let extent = region.extent(pages);
+    let is_huge =
+        is_huge && region.kind == Kind::Dense && grown(pages, PAGES_PER_HUGE_PAGE) == *pages;
+    mapping::map_at(extent, is_huge, |extent| {
+        settings().plan.place(extent, region.account.site);
+        // SAFETY: the mapping is new and empty. No call reports `mlockall`, but it makes this one fail.
+        settings::note_fresh_mapping(
+            unsafe { memory::discard(extent) } == Err(Errno(libc::EINVAL)),
+        );
+    })?;
+    // SAFETY: nobody else knows of the mapping yet.
+    unsafe { record_mapped(region, space, pages, is_huge) }
+}
+
+/// Enters a new mapping in the books, or removes it if there is no room for its metadata.
+///
+/// # Safety
+/// The caller has just mapped `pages`, and has not used them.
+pub unsafe fn record_mapped(
+    region: &'static Region,
+    space: &mut Space,
+    pages: &Range<usize>,
+    is_advised: bool,
+) -> Result<(), Errno> {
+    let extent = region.extent(pages);
+    // SAFETY: as the caller promises.
+    region.describe(space, pages.end).inspect_err(|_| _ = unsafe { memory::unmap(extent) })?;
+    (space.mapped, space.boundaries) = (space.mapped + extent.len, space.boundaries + 2);
+    region.lock().edit(pages, |huge, mask| {
+        huge.mapped |= mask;
+        huge.is_advised |= is_advised;
+        huge.was_advised |= is_advised;
+    });
+    Ok(())
+}
+
+/// Lets `remove` take the mapping of `pages` away, which the caller owns, and records that. It
+/// refuses if the region has too many mappings already, unless the addresses are `needed`.
+pub fn remove<T>(
+    region: &'static Region,
+    pages: &Range<usize>,
+    is_needed: bool,
+    remove: impl FnOnce(Extent) -> Result<T, Errno>,
+) -> Result<T, Errno> {
+    let mut space = region.space.lock();
+    if !make_boundaries(region, &mut space) && !is_needed {
+        return Err(Errno(libc::ENOMEM));
+    }
+    // What is left of a huge page can't be one.
+    for end in [pages.start, pages.end].into_iter().filter(|end| end % PAGES_PER_HUGE_PAGE != 0) {
+        apply(region, grown(&(end..end + 1), PAGES_PER_HUGE_PAGE), false);
+    }
+    let result = remove(region.extent(pages))?;
+    space.mapped -= pages.len() * PAGE;
+    region.lock().edit(pages, |huge, mask| {
+        huge.mapped &= !mask;
+        if huge.mapped == 0 {
+            (huge.is_advised, huge.state) = (false, State::Vacant);
+        }
+    });
+    Ok(result)
+}
+
+/// Asks for huge pages, or for none, in each huge page that `pages` touch.
+pub fn advise(region: &'static Region, pages: &Range<usize>, is_huge: bool) {
+    let pages = pages_of(&huge_pages_over(pages));
+    if region.lock().any(&pages, |huge| to_change(huge, is_huge)) {
+        let mut space = region.space.lock();
+        if make_boundaries(region, &mut space) || !is_huge {
+            apply(region, pages, is_huge);
+        }
+    }
+}
+
+/// Gives `pages` the advice again that the books have for them, whatever the program has given.
+pub fn repeat_advice(region: &'static Region, pages: &Range<usize>) {
+    let _space = region.space.lock();
+    for is_huge in [false, true] {
+        for part in region.stretches(pages.clone(), |huge| whole_if(huge.is_advised == is_huge)) {
+            mapping::advise(region.extent(&part).grown_to(settings().page_size), is_huge);
+        }
+    }
+}
+
+fn to_change(huge: &HugePage, is_huge: bool) -> u64 {
+    huge.mapped & whole_if(huge.is_advised != is_huge && (huge.mapped == WHOLE || !is_huge))
+}
+
+/// The books follow the call, so whoever reads there that a page has no advice can rely on it.
+fn apply(region: &'static Region, pages: Range<usize>, is_huge: bool) {
+    for part in region.stretches(pages, |huge| to_change(huge, is_huge)) {
+        mapping::advise(region.extent(&part), is_huge);
+        region.lock().edit(&part, |huge, _| {
+            huge.is_advised = is_huge;
+            huge.was_advised |= is_huge;
+        });
+    }
+}
+
+/// Counts two more boundaries, and says whether the region can afford them.
+fn make_boundaries(region: &'static Region, space: &mut Space) -> bool {
+    let count = |pick: fn(&HugePage) -> u64| 2 * region.stretches(0..usize::MAX, pick).count();
+    if space.boundaries >= BOUNDARIES_MAX {
+        let (of_holes, of_advice) =
+            (count(|huge| huge.mapped), count(|huge| whole_if(huge.is_advised)));
+        space.boundaries = of_holes + of_advice;
+        if space.boundaries >= BOUNDARIES_MAX / 4 * 3 {
+            apply(region, 0..usize::MAX, false);
+            space.boundaries = of_holes;
+        }
+    }
+    space.boundaries += 2;
+    space.boundaries <= BOUNDARIES_MAX
+}

@@ -1,0 +1,242 @@
+//! An arena: the regions of one node.
+
+use super::account::Account;
+use super::purge::{self, Scope};
+use super::region::{Kind, Region, Totals};
+use super::want::{Purpose, Source, Taken, Want};
+use super::{grow, hugetlb};
+use crate::policy::backing::Backing;
+use crate::policy::page_map::{Fit, HugePage};
+use crate::policy::units::{PAGE, PAGES_PER_HUGE_PAGE, Pages};
+use crate::process::budget::{self, Gauge, Shortage};
+use crate::process::permanent::{self, Link};
+use crate::process::placement::Site;
+use crate::process::settings::settings;
+use crate::sys::ids::NodeSet;
+use crate::sys::lock::Lock;
+use core::ops::Deref;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
+
+/// The memory of one node.
+pub struct Arena {
+    account: Account,
+    regions: Link<Region>,
+    node_headroom: Gauge,
+    /// Bytes of fresh, dense memory handed out since the helper last looked.
+    pub demand: AtomicUsize,
+    /// The size of the latest such request.
+    pub request: AtomicUsize,
+    /// The helper wants to be woken when the stock falls under this many bytes.
+    pub low_mark: AtomicUsize,
+}
+
+impl Deref for Arena {
+    type Target = Account;
+
+    #[inline]
+    fn deref(&self) -> &Account {
+        &self.account
+    }
+}
+
+const SITES: usize = 8 * size_of::<NodeSet>() + 1;
+
+/// With 64 shards each, as many as a tag can name.
+pub const ARENAS_MAX: usize = 1 << 10;
+
+static BY_SITE: [Link<Arena>; SITES] = [const { Link::new() }; _];
+static BY_NUMBER: [Link<Arena>; ARENAS_MAX] = [const { Link::new() }; _];
+
+/// Held while an arena or a region is made.
+pub(super) static FOUNDING: Lock<()> = Lock::new(());
+
+impl Arena {
+    /// The arena at `site`, which is founded on first use.
+    #[inline]
+    pub fn at(site: Site) -> Option<&'static Self> {
+        let link = BY_SITE.get(match site {
+            Site::Spread => 0,
+            Site::On(node) => node.0 as usize + 1,
+        })?;
+        link.get().or_else(|| Self::found(site, link))
+    }
+
+    #[cold]
+    fn found(site: Site, link: &Link<Self>) -> Option<&'static Self> {
+        let _guard = FOUNDING.lock();
+        if link.get().is_none() {
+            let number = Self::all().count() + 1;
+            let by_number = BY_NUMBER.get(number)?;
+            // SAFETY: every field is an integer, an atomic or `Site::Spread`.
+            let arena = unsafe { permanent::zeroed::<Self>() }?;
+            (arena.account.site, arena.account.number) = (site, number as u16);
+            by_number.set(arena);
+            link.set(arena);
+        }
+        link.get()
+    }
+
+    /// The arena that the calling thread should allocate from.
+    #[inline]
+    pub fn current() -> Option<&'static Self> {
+        Self::at(settings().plan.current_site())
+    }
+
+    #[inline]
+    pub fn numbered(number: usize) -> Option<&'static Self> {
+        BY_NUMBER.get(number)?.get()
+    }
+
+    pub fn of(region: &Region) -> Option<&'static Self> {
+        Self::numbered(region.account.number.into())
+    }
+
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        (1..).map_while(Self::numbered)
+    }
+
+    /// The arenas to spill to, best first.
+    pub fn neighbours(&self) -> impl Iterator<Item = &'static Self> + use<> {
+        settings().plan.neighbours(self.site).filter_map(Self::at)
+    }
+
+    #[inline]
+    pub fn owns(&self, region: &Region) -> bool {
+        core::ptr::eq(&self.account, region.account)
+    }
+
+    #[inline]
+    pub fn regions(&self) -> impl Iterator<Item = &'static Region> + use<> {
+        self.regions.chain(|region| &region.next)
+    }
+
+    /// One of the regions' totals, summed, in bytes.
+    pub fn total(&self, pick: fn(&Totals) -> &AtomicUsize) -> usize {
+        self.regions().map(|region| pick(&region.totals).load(Relaxed)).sum::<usize>() * PAGE
+    }
+
+    /// The bytes of its resident pages and its direct mappings.
+    pub fn resident(&self) -> usize {
+        self.total(|totals| &totals.resident) + self.counters.direct.load(Relaxed)
+    }
+
+    /// Brings the peaks up to date, once what was charged has really been obtained.
+    pub(super) fn note_peak(&self) {
+        self.counters.peak.fetch_max(self.resident(), Relaxed);
+        budget::note_peak();
+    }
+
+    /// The most resident pages that were free in a row a moment ago.
+    pub fn longest_idle(&self) -> Pages {
+        Pages(self.regions().map(|it| it.totals.longest_idle.load(Relaxed)).max().unwrap_or(0))
+    }
+
+    /// What this arena's node would have to spare after `bytes` more.
+    pub fn node_headroom_after(&self, bytes: usize) -> isize {
+        self.node_headroom.after(bytes, || settings().plan.read_node_headroom(self.site))
+    }
+
+    /// Takes the lowest run that fits, is resident already, and is of a source and in a kind of
+    /// region that `accepts`.
+    pub fn take(&self, want: &Want, accepts: impl Fn(Source, Kind) -> bool) -> Option<Taken> {
+        let is_short = want.pages.0 < PAGES_PER_HUGE_PAGE && want.is_packed();
+        let fits: &[Fit] = if is_short { &[Fit::Filler, Fit::Resident] } else { &[Fit::Resident] };
+        let may_fit = |region: &&Region| match want.region() {
+            Some(only) => core::ptr::eq(only, *region),
+            None => region.totals.longest_idle.load(Relaxed) >= want.pages.0 + want.room.0,
+        };
+        let taken = self.regions().filter(may_fit).find_map(|region| {
+            let mut locked = region.lock();
+            let (pages, source) = fits.iter().find_map(|&fit| {
+                let pages = want.find(&locked, fit)?;
+                let is_asked_for =
+                    matches!(region.kind, Kind::Pooled(_)) || locked.any(&pages, |it| it.reserved);
+                let source = match locked.count(&pages, HugePage::stock) {
+                    _ if is_asked_for => Source::Reserved,
+                    0 => Source::Reused,
+                    stock => Source::Bet(stock * PAGE),
+                };
+                accepts(source, region.kind).then_some((pages, source))
+            })?;
+            Some(Taken { run: want.take(&mut locked, &pages, want.sheets()), source, patched: 0 })
+        });
+        taken.inspect(|_| self.count(want))
+    }
+
+    fn count(&self, want: &Want) {
+        if want.purpose == Purpose::Block {
+            self.counters.large.fetch_add(want.pages.bytes(), Relaxed);
+        }
+    }
+
+    /// The kind of region that fresh pages for `want` come from.
+    pub fn kind_for(want: &Want, backing: Backing) -> Kind {
+        let is_dense = want.is_packed() && (backing.prefault || backing.huge == usize::MAX);
+        if is_dense { Kind::Dense } else { Kind::Thin }
+    }
+
+    /// Takes the lowest run that fits, and makes it resident.
+    pub fn grow(&'static self, want: &Want, backing: Backing) -> Result<Taken, Shortage> {
+        let claim = |region: &'static Region| match region.kind {
+            Kind::Pooled(unit) => hugetlb::grow(region, unit, want),
+            _ => grow::grow(region, want, backing),
+        };
+        let result = match want.region() {
+            Some(region) => claim(region).unwrap_or(Err(Shortage::Unsuitable)),
+            None => match hugetlb::kind_for(want).map(|kind| self.in_region_of(kind, claim)) {
+                Some(Ok(taken)) => Ok(taken),
+                _ => self.in_region_of(Self::kind_for(want, backing), claim),
+            },
+        };
+        result.inspect(|_| {
+            self.count(want);
+            self.note_peak();
+        })
+    }
+
+    /// Tries `claim` on each region of `kind`, and then on a new one.
+    fn in_region_of(
+        &'static self,
+        kind: Kind,
+        claim: impl Fn(&'static Region) -> Option<Result<Taken, Shortage>>,
+    ) -> Result<Taken, Shortage> {
+        // Two new regions in a row that are of no use would be followed by thousands.
+        let (mut link, mut new_ones) = (&self.regions, 0..2);
+        loop {
+            let add = || new_ones.next().and_then(|_| self.add_region(link, kind));
+            let region = link.get().or_else(add).ok_or(Shortage::System)?;
+            let is_usable = || region.kind == kind && !region.is_spoilt.load(Relaxed);
+            if is_usable() {
+                match claim(region) {
+                    Some(result) if result.is_ok() || is_usable() => return result,
+                    None if region.space.lock().mapped == 0 => return Err(Shortage::System),
+                    _ => {}
+                }
+            }
+            link = &region.next;
+        }
+    }
+
+    #[cold]
+    fn add_region(&'static self, end: &Link<Region>, kind: Kind) -> Option<&'static Region> {
+        let _guard = FOUNDING.lock();
+        if end.get().is_none() {
+            permanent::wait_for_fork();
+            end.set(Region::new(&self.account, kind)?);
+        }
+        end.get()
+    }
+
+    /// Gives back about `amount` bytes of the free pages in `scope` of the regions that `pick`
+    /// selects, and returns how many it did.
+    pub fn purge(&self, scope: Scope, amount: usize, pick: impl Fn(&Region) -> bool) -> usize {
+        let purged = (self.regions().filter(|region| pick(region))).fold(0, |purged, region| {
+            purged + purge::region(region, scope, amount.saturating_sub(purged))
+        });
+        if purged > 0 {
+            self.node_headroom.expire();
+        }
+        purged
+    }
+}

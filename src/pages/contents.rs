@@ -1,0 +1,129 @@
+//! What is done to pages while they stay in use: prefaulting, clearing, hollowing out, sampling and shedding.
+
+use super::region::{Kind, Region};
+use super::run::Run;
+use super::{address_space, mapping, purge};
+use crate::policy::band::Band;
+use crate::policy::page_map::{State, huge_pages_within, pages_of};
+use crate::policy::units::HUGE_PAGE;
+use crate::process::fallback;
+use crate::process::settings::settings;
+use crate::report::Fallback;
+use crate::sys::memory::{self, Extent};
+use core::sync::atomic::Ordering::Relaxed;
+
+fn can_discard(region: &Region) -> bool {
+    !matches!(region.kind, Kind::Pooled(_))
+}
+
+/// Faults in a run in which nothing has been put yet.
+pub fn prefault(run: &Run, is_huge: bool) {
+    // SAFETY: the pages are this run's, and hold nothing of value.
+    let can_populate = unsafe { mapping::prefault(run.extent(), is_huge.then_some(HUGE_PAGE)) };
+    fallback::note(Fallback::NoPopulate, !can_populate);
+    if is_huge {
+        settings().plan.fetch_strays(run.extent(), run.region().account.site);
+    }
+}
+
+/// Whether the run reads as zeroes, since none of it has been used.
+pub fn is_zero(run: &Run) -> bool {
+    !run.region().lock().any(&run.range(), |huge| huge.dirty)
+}
+
+/// Makes a new run read as zeroes. Only what has been used before needs anything done. It is written
+/// to if that `is_worth_writing`, which is also told whether it is known to be in RAM. Otherwise it
+/// is discarded, and becomes `band`'s. Returns the bytes that were written.
+pub fn clear(run: &Run, band: Band, is_worth_writing: impl Fn(Extent, bool) -> bool) -> usize {
+    let (region, mut written) = (run.region(), 0);
+    for dirty in region.stretches(run.range(), |huge| huge.dirty) {
+        let (extent, is_faulted) =
+            (region.extent(&dirty), !region.lock().any(&dirty, |it| !it.faulted));
+        // SAFETY: the pages are part of this run, in which nothing has been put yet.
+        unsafe {
+            let gone = match is_worth_writing(extent, is_faulted) {
+                true => None,
+                false => hollow(region, extent),
+            };
+            let Some(gone) = gone else {
+                zero(extent);
+                region.lock().edit(&dirty, |huge, mask| huge.faulted |= mask);
+                written += extent.len;
+                continue;
+            };
+            zero(Extent::between(extent.start, gone.start));
+            zero(Extent::between(gone.end(), extent.end()));
+        }
+        region.lock().edit(&pages_of(&huge_pages_within(&dirty)), |huge, _| huge.band = band);
+    }
+    written
+}
+
+/// # Safety
+/// `extent` is the caller's to write.
+unsafe fn zero(extent: Extent) {
+    // SAFETY: as the caller promises.
+    unsafe { memory::pointer::<u8>(extent.start).write_bytes(0, extent.len) }
+}
+
+/// Gives the kernel's pages within `extent` back, and returns them. They stay charged, and come back
+/// as small pages when they are touched.
+///
+/// # Safety
+/// `extent` is in use in `region`, is the caller's, and holds nothing of value.
+pub unsafe fn hollow(region: &'static Region, extent: Extent) -> Option<Extent> {
+    let extent = Some(extent.shrunk_to(settings().page_size))
+        .filter(|it| it.len > 0 && can_discard(region))?;
+    let pages = Region::pages_over(extent);
+    purge::split_ends(region, extent);
+    address_space::advise(region, &pages, false);
+    // SAFETY: as the caller promises.
+    unsafe { memory::discard(extent) }.ok()?;
+    region.lock().edit(&pages, |huge, mask| {
+        (huge.state, huge.faulted) = (State::Small, huge.faulted & !mask)
+    });
+    Some(extent)
+}
+
+/// Counts bytes that [`hollow`] has given back for good.
+pub fn count_purged(region: &Region, bytes: usize) {
+    region.account.counters.purged.fetch_add(bytes as u64, Relaxed);
+}
+
+/// Puts small, untouched pages at `window` in a new run, whatever backs the rest, and says whether
+/// that worked. A huge page stays resident around the window, so this costs only the window's faults.
+pub fn cut_window(run: &Run, window: Extent) -> bool {
+    let (region, own) = (run.region(), run.extent());
+    if !can_discard(region) || window.start < own.start || window.end() > own.end() {
+        return false;
+    }
+    // SAFETY: the window is part of the run, in which nothing has been put yet but zeroes.
+    let is_cut = unsafe {
+        memory::touch(window, HUGE_PAGE);
+        memory::discard(window).is_ok()
+    };
+    if is_cut {
+        region.lock().edit(&Region::pages_over(window), |huge, _| huge.state = State::Witness);
+    }
+    is_cut
+}
+
+/// Lets the huge page around a window be made whole again.
+pub fn close_window(region: &'static Region, window: Extent) {
+    region.lock().edit(&Region::pages_over(window), |huge, _| {
+        if huge.state == State::Witness {
+            (huge.state, huge.band) = (State::Small, Band::NONE);
+        }
+    });
+}
+
+/// Takes off all that the program can have set on a run, as unmapping it would.
+pub fn shed(run: &Run) {
+    let (region, extent) = (run.region(), run.extent().shrunk_to(settings().page_size));
+    // SAFETY: the pages are this run's.
+    unsafe { memory::reset(extent) };
+    if can_discard(region) {
+        settings().plan.replace_policy(extent, region.account.site);
+        address_space::repeat_advice(region, &run.range());
+    }
+}

@@ -1,0 +1,186 @@
+//! Direct mappings: blocks with a mapping of their own.
+//!
+//! A block becomes one by being too large for a region, or when `realloc` has the kernel move its
+//! pages out of one. There are few, so a list of records tells them from other blocks.
+
+use super::arena::Arena;
+use super::region::Kind;
+use super::run::Run;
+use super::{address_space, mapping, purge};
+use crate::policy::units::HUGE_PAGE;
+use crate::process::budget::{self, Shortage};
+use crate::process::permanent::{self, Link};
+use crate::process::settings::settings;
+use crate::sys::lock::Lock;
+use crate::sys::memory::{self, Extent};
+use core::alloc::Layout;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicUsize};
+
+/// Only the block's owner changes its record, and does so under [`RECORDING`]. Without that lock,
+/// others only compare `start` with an address of their own.
+struct Record {
+    /// Zero whenever the kernel could give the address to another.
+    start: AtomicUsize,
+    len: AtomicUsize,
+    arena: Link<Arena>,
+    is_zeroed: AtomicBool,
+    in_use: AtomicBool,
+    next: Link<Record>,
+}
+
+static RECORDS: Link<Record> = Link::new();
+pub(super) static RECORDING: Lock<()> = Lock::new(());
+
+fn records() -> impl Iterator<Item = &'static Record> {
+    RECORDS.chain(|record| &record.next)
+}
+
+impl Record {
+    fn extent(&self) -> Extent {
+        Extent::new(self.start.load(Relaxed), self.len.load(Relaxed))
+    }
+
+    fn set(&self, extent: Extent) {
+        let _guard = RECORDING.lock();
+        let change = extent.len.wrapping_sub(self.len.swap(extent.len, Relaxed));
+        self.start.store(extent.start, Relaxed);
+        self.in_use.store(extent.len > 0, Relaxed);
+        if let Some(arena) = self.arena.get() {
+            arena.counters.large.fetch_add(change, Relaxed);
+            arena.counters.direct.fetch_add(change, Relaxed);
+            arena.note_peak();
+        }
+    }
+}
+
+/// Visits where each direct mapping lay a moment ago, and whether it was asked for as zeroes.
+pub(super) fn each(mut visit: impl FnMut(Extent, bool)) {
+    for record in records().filter(|record| record.start.load(Relaxed) != 0) {
+        visit(record.extent(), record.is_zeroed.load(Relaxed));
+    }
+}
+
+/// Advises each direct mapping that `pick` selects by its size and whether it was zeroed. It is
+/// advised whole, since the kernel can move only what is a single mapping.
+pub(super) fn advise_each(is_huge: bool, pick: impl Fn(usize, bool) -> bool) {
+    let _guard = RECORDING.lock();
+    each(|extent, is_zeroed| {
+        if pick(extent.len, is_zeroed) {
+            mapping::advise(extent, is_huge);
+        }
+    });
+}
+
+/// A block with a mapping of its own. Whoever has the value owns it.
+#[must_use]
+pub struct Direct(&'static Record);
+
+impl Direct {
+    /// Takes ownership of the block at `address`, if that is a direct mapping.
+    ///
+    /// # Safety
+    /// The address is not zero, and any block there is the caller's.
+    #[inline]
+    pub unsafe fn at(address: usize) -> Option<Self> {
+        records().find(|record| record.start.load(Relaxed) == address).map(Self)
+    }
+
+    #[cfg(feature = "checked")]
+    pub fn arena(&self) -> Option<&'static Arena> {
+        self.0.arena.get()
+    }
+
+    pub fn extent(&self) -> Extent {
+        self.0.extent()
+    }
+
+    /// Maps an untouched block, and charges for all but `paid` of its bytes.
+    pub fn map(
+        arena: &'static Arena,
+        layout: Layout,
+        is_zeroed: bool,
+        paid: usize,
+    ) -> Result<Self, Shortage> {
+        let place = |extent| settings().plan.place(extent, arena.site);
+        let map = |len| mapping::map(len, layout.align().max(HUGE_PAGE), false, place).ok();
+        Self::found(arena, layout.size(), paid, map)
+            .inspect(|it| it.0.is_zeroed.store(is_zeroed, Relaxed))
+    }
+
+    /// Makes a run of whole huge pages into a larger block, by moving its pages. After an error the
+    /// run is as it was.
+    pub fn replace(block: &mut Result<Self, Run>, size: usize) -> Result<(), Shortage> {
+        let Err(run) = block else { return Ok(()) };
+        let (extent, region, pages) = (run.extent(), run.region(), run.range());
+        let can_move =
+            !matches!(region.kind, Kind::Pooled(_)) && extent.shrunk_to(HUGE_PAGE) == extent;
+        let arena = Arena::of(region).filter(|_| can_move).ok_or(Shortage::Unsuitable)?;
+        let _purging = region.purge_lock.lock();
+        address_space::advise(region, &pages, false);
+        let remap = |len| {
+            // SAFETY: the run is ours, and ends if the call succeeds.
+            address_space::remove(region, &pages, true, |it| unsafe {
+                memory::remap(it, len, true)
+            })
+        };
+        let direct = Self::found(arena, size, extent.len, |len| remap(len).ok())?;
+        if let Err(run) = core::mem::replace(block, Ok(direct)) {
+            run.end_block();
+            // The moved pages keep their charge.
+            budget::charge_anyway(extent.len);
+            purge::decommit(run);
+        }
+        Ok(())
+    }
+
+    /// Records the block that `map` provides for `size` bytes, of which `paid` are charged for.
+    fn found(
+        arena: &'static Arena,
+        size: usize,
+        paid: usize,
+        map: impl FnOnce(usize) -> Option<Extent>,
+    ) -> Result<Self, Shortage> {
+        let (record, len) =
+            (Self::vacant_record().ok_or(Shortage::System)?, size.next_multiple_of(HUGE_PAGE));
+        let result = budget::charge_for(len - paid, || map(len));
+        record.arena.set(arena);
+        record.is_zeroed.store(false, Relaxed);
+        record.set(result.unwrap_or(Extent::new(0, 0)));
+        result.map(|_| Self(record))
+    }
+
+    fn vacant_record() -> Option<&'static Record> {
+        let _guard = RECORDING.lock();
+        let new = || {
+            // SAFETY: a record is made of atomics.
+            let record: &Record = unsafe { permanent::zeroed() }?;
+            RECORDS.prepend(record, |record| &record.next);
+            Some(record)
+        };
+        let vacant = records().find(|record| !record.in_use.load(Relaxed));
+        vacant.or_else(new).inspect(|record| record.in_use.store(true, Relaxed))
+    }
+
+    /// Resizes the block, moving its pages if it must and `may_move`.
+    pub fn resize(&mut self, size: usize, may_move: bool) -> Result<(), Shortage> {
+        let (len, before) = (size.next_multiple_of(HUGE_PAGE), self.extent());
+        self.0.set(Extent::new(0, before.len));
+        // SAFETY: the mapping is this block.
+        let remap = || unsafe { memory::remap(before, len, may_move) }.ok();
+        let result = budget::charge_for(len.saturating_sub(before.len), remap);
+        let now = result.unwrap_or(before);
+        budget::refund(before.len.saturating_sub(now.len));
+        self.0.set(now);
+        result.map(drop)
+    }
+
+    pub fn free(self) {
+        let extent = self.extent();
+        self.0.set(Extent::new(0, 0));
+        // SAFETY: the mapping is this block, which ends here. A process at its limit of mappings may
+        // be unable to unmap, but it can still give the pages back.
+        _ = unsafe { memory::unmap(extent).or_else(|_| memory::discard(extent)) };
+        budget::refund(extent.len);
+    }
+}

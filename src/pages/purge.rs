@@ -1,0 +1,251 @@
+//! Gives free pages back to the kernel.
+//!
+//! Pages are taken out of the map as if they were allocated, discarded without its lock, and freed
+//! again as decommitted.
+
+use super::address_space::{self, grown};
+use super::hugetlb;
+use super::region::{Kind, Locked, Region, SHEET};
+use super::run::Run;
+use crate::policy::page_map::{HugePage, State, WHOLE, huge_pages_within, pages_of, whole_if};
+use crate::policy::units::{HUGE_PAGE, PAGE, PAGES_PER_HUGE_PAGE};
+use crate::process::budget;
+use crate::process::settings::{self, settings};
+use crate::sys::memory::{self, Advice, Extent};
+use core::ops::Range;
+use core::sync::atomic::Ordering::Relaxed;
+
+/// One step is short enough that a request or a `fork` can wait for it.
+const STEP: usize = 64 * PAGES_PER_HUGE_PAGE;
+
+/// A huge page is not worth breaking up for fewer idle pages than this, unless memory is short.
+const WORTH_A_SPLIT: u32 = PAGES_PER_HUGE_PAGE as u32 / 4;
+
+/// So many decommitted pages in a row go altogether, with their page tables and their commit charge.
+/// Fewer are likely to be wanted again, and to be worth less than the calls that would map them.
+const WORTH_UNMAPPING: usize = 32 * PAGES_PER_HUGE_PAGE;
+
+/// Where addresses are scarce, all but lone huge pages go.
+const WORTH_A_HOLE: usize = 2 * PAGES_PER_HUGE_PAGE;
+
+/// Which free pages to give back.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Scope {
+    /// Those in huge pages last freed into no later than this, other than a reserve.
+    IdleSince(u64),
+    All,
+}
+
+impl Scope {
+    /// What decay will take sooner or later.
+    pub const UNRESERVED: Self = Self::IdleSince(u64::MAX - 1);
+
+    /// The pages of `huge` to take. One that is vacant is taken whole, so that its span table goes too.
+    fn pages(self, huge: &HugePage) -> u64 {
+        let mut idle = huge.idle();
+        if let Self::IdleSince(cutoff) = self {
+            idle &= !huge.reserved;
+            if huge.freed_at > cutoff
+                || (huge.state == State::Huge && idle.count_ones() < WORTH_A_SPLIT)
+            {
+                return 0;
+            }
+        }
+        let spare = idle | huge.decommitted();
+        match idle {
+            0 => 0,
+            _ if spare == WHOLE => WHOLE,
+            _ if settings().page_size <= PAGE => idle,
+            _ => {
+                // The kernel's pages are pairs of ours.
+                let pairs = spare & spare >> 1 & (idle | idle >> 1) & (WHOLE / 3);
+                pairs | pairs << 1
+            }
+        }
+    }
+
+    fn next(self, locked: &Locked, within: &Range<usize>) -> Option<Range<usize>> {
+        match locked.region.kind {
+            Kind::Pooled(unit) => {
+                hugetlb::next_to_purge(locked, unit, within, |huge| self.pages(huge))
+            }
+            _ => locked.map.stretch(within, STEP, |huge| self.pages(huge)),
+        }
+    }
+
+    /// The bytes that a purge of `region` would give back, counted up to about `enough`.
+    pub fn bytes_in(self, region: &'static Region, enough: usize) -> usize {
+        let (mut bytes, mut rest) = (0, 0..usize::MAX);
+        while bytes < enough {
+            let locked = region.lock();
+            let Some(pages) = self.next(&locked, &rest) else { break };
+            bytes += locked.count(&pages, |huge| huge.resident) * PAGE;
+            rest.start = pages.end;
+        }
+        bytes
+    }
+}
+
+/// Gives back about `amount` bytes of the region's free pages in `scope`, and returns how many it did.
+pub fn region(region: &'static Region, scope: Scope, amount: usize) -> usize {
+    let (mut purged, mut rest) = (0, 0..usize::MAX);
+    while purged < amount {
+        let _purging = region.purge_lock.lock();
+        let mut locked = region.lock();
+        let Some(pages) = scope.next(&locked, &rest) else { break };
+        let unused = locked.count(&pages, HugePage::stock) * PAGE;
+        let run = Run::take(&mut locked, &pages, 0);
+        drop(locked);
+        rest.start = pages.end;
+        let bytes = discard(run);
+        region.account.counters.prefaulted_unused.fetch_add(unused.min(bytes) as u64, Relaxed);
+        purged += bytes;
+    }
+    if purged > 0 {
+        region.account.counters.purges.fetch_add(1, Relaxed);
+        match (settings::mappings_are_locked(), purged >= HUGE_PAGE) {
+            (true, _) => unmap_decommitted(region, 1, false),
+            (_, true) if settings::addresses_are_scarce() => {
+                unmap_decommitted(region, WORTH_A_HOLE, false)
+            }
+            (_, true) => unmap_decommitted(region, WORTH_UNMAPPING, false),
+            _ => {}
+        }
+    }
+    purged
+}
+
+/// Unmaps stretches of at least `fewest` decommitted pages, even at the cost of many mappings if the
+/// addresses are `needed`.
+pub fn unmap_decommitted(region: &'static Region, fewest: usize, is_needed: bool) {
+    let _purging = region.purge_lock.lock();
+    let unit = if fewest > PAGES_PER_HUGE_PAGE {
+        PAGES_PER_HUGE_PAGE
+    } else {
+        settings().page_size.div_ceil(PAGE)
+    };
+    let mut rest = 0..usize::MAX;
+    loop {
+        let mut locked = region.lock();
+        let Some(found) = locked.map.stretch(&rest, usize::MAX, |it| it.decommitted() & it.mapped)
+        else {
+            return;
+        };
+        rest.start = found.end;
+        let pages = found.start.next_multiple_of(unit)..found.end / unit * unit;
+        if pages.len() >= fewest {
+            let run = Run::take(&mut locked, &pages, 0);
+            drop(locked);
+            unmap(run, is_needed);
+        }
+    }
+}
+
+/// Gives a large block, or part of one, straight to the kernel, if it has whole pages of the kernel's.
+pub fn release_now(run: Run) {
+    let (region, extent) = (run.region(), run.extent());
+    let unit =
+        if let Kind::Pooled(unit) = region.kind { unit * PAGE } else { settings().page_size };
+    if extent.shrunk_to(unit) != extent {
+        return run.release();
+    }
+    let _purging = region.purge_lock.lock();
+    run.end_block();
+    // Should the kernel refuse them, the pages must not pass for zeroes.
+    region.lock().edit(&run.range(), |huge, mask| huge.dirty |= mask);
+    discard(run);
+}
+
+/// Frees the run as decommitted pages, and returns the bytes given back. The run is made of whole
+/// pages of the kernel's. Those that are pooled or locked can't be discarded, but can be unmapped.
+fn discard(run: Run) -> usize {
+    let region = run.region();
+    if matches!(region.kind, Kind::Pooled(_)) {
+        return unmap(run, true);
+    }
+    split_ends(region, run.extent());
+    // SAFETY: the pages are this run's, and it ends here.
+    let discard = |pages| unsafe { memory::discard(region.extent(&pages)) };
+    match region.stretches(run.range(), |huge| huge.mapped).try_for_each(discard) {
+        Ok(()) => count_purged(region, decommit(run)),
+        Err(_) => unmap(run, false),
+    }
+}
+
+fn unmap(run: Run, is_needed: bool) -> usize {
+    let region = run.region();
+    // SAFETY: the pages are this run's, and it ends here.
+    let remove =
+        |pages| address_space::remove(region, &pages, is_needed, |it| unsafe { memory::unmap(it) });
+    let mut bytes = 0;
+    for pages in region.stretches(run.range(), |huge| huge.mapped) {
+        if remove(pages.clone()).is_ok() {
+            bytes += refund(&mut region.lock(), &pages);
+        }
+    }
+    if region.lock().any(&run.range(), |huge| huge.resident) {
+        // Decay does not try again until the next free in these huge pages.
+        run.free_with(|huge, _| huge.freed_at = u64::MAX);
+    } else {
+        decommit(run);
+    }
+    count_purged(region, bytes)
+}
+
+fn count_purged(region: &Region, bytes: usize) -> usize {
+    region.account.counters.purged.fetch_add(bytes as u64, Relaxed);
+    bytes
+}
+
+/// Prepares the huge pages in which `extent` starts and ends to lose that part. One must be split to
+/// be freed in part, and must lose its advice or the kernel would fill it in again.
+pub(super) fn split_ends(region: &'static Region, extent: Extent) {
+    let whole = extent.shrunk_to(HUGE_PAGE);
+    let head = Extent::between(extent.start, whole.start.min(extent.end()));
+    let tail = Extent::between(whole.end().clamp(head.end(), extent.end()), extent.end());
+    for part in [head, tail].into_iter().filter(|part| part.len > 0) {
+        let pages = grown(&Region::pages_over(part), PAGES_PER_HUGE_PAGE);
+        address_space::advise(region, &pages, false);
+        let mut may_be_huge = false;
+        region.lock().edit(&pages, |huge, _| {
+            may_be_huge = core::mem::take(&mut huge.was_advised);
+            huge.state = State::Small;
+        });
+        if may_be_huge {
+            _ = memory::advise(part, Advice::Split);
+        }
+    }
+}
+
+/// Frees a run whose pages the kernel has taken, and returns the bytes refunded.
+pub(super) fn decommit(run: Run) -> usize {
+    let (region, whole) = (run.region(), huge_pages_within(&run.range()));
+    for part in region.stretches(pages_of(&whole), |huge| whole_if(huge.sheets > 0)) {
+        // SAFETY: no span lies in these huge pages, and a new span writes all that it reads.
+        _ = unsafe { memory::discard(region.span_tables(&huge_pages_within(&part))) };
+    }
+    let bytes = refund(&mut region.lock(), &run.range());
+    run.free_with(|huge, mask| {
+        if mask == WHOLE {
+            budget::refund(usize::from(core::mem::take(&mut huge.sheets)) * SHEET);
+            huge.state = if matches!(huge.state, State::Small | State::Witness) {
+                State::Small
+            } else {
+                State::Vacant
+            };
+        }
+    });
+    bytes
+}
+
+/// Records that the kernel has taken `pages`, which are in use, and returns their bytes.
+fn refund(locked: &mut Locked, pages: &Range<usize>) -> usize {
+    let bytes = locked.count(pages, |huge| huge.resident) * PAGE;
+    locked.edit(pages, |huge, mask| {
+        huge.resident &= !mask;
+        huge.faulted &= !mask;
+        huge.dirty &= !mask;
+    });
+    budget::refund(bytes);
+    bytes
+}

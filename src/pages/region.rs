@@ -1,0 +1,334 @@
+//! A region: 16 GiB of aligned addresses, in which all metadata follows from an address by
+//! arithmetic.
+//!
+//! ```text
+//! 0                  2 MiB    512 MiB       1 GiB                      16 GiB
+//! | Region, page map | tags   | span tables | pages                    |
+//! ```
+//!
+//! Nothing is reserved, since a reservation counts against `ulimit -v` and `mlockall`. A region
+//! lies far from where the kernel puts mappings, and each part is mapped when it is needed, by a
+//! call that replaces nothing. Pages that someone else has mapped meanwhile are left out.
+
+use super::account::Account;
+use super::mapping;
+use crate::policy::class::Class;
+use crate::policy::page_map::{Entry, Fit, HugePage, PageMap, split};
+use crate::policy::units::{
+    GIB, HUGE_PAGES_PER_REGION, KIB, MIB, PAGE, PAGES_PER_HUGE_PAGE, PREAMBLE, REGION,
+};
+use crate::process::permanent::Link;
+use crate::process::settings::settings;
+use crate::sys::call::Errno;
+use crate::sys::lock::{Guard, Hold, Lock};
+use crate::sys::memory::{self, Extent};
+use crate::sys::thread;
+use core::ops::Range;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicUsize};
+
+/// Metadata is mapped in multiples of the largest page size that kernels use.
+const GRAIN: usize = 64 * KIB;
+
+const TAGS: usize = 2 * MIB;
+const SPAN_TABLES: usize = 512 * MIB;
+
+/// The addresses set aside for the spans of one huge page. Only the sheets in use are resident.
+pub const SPAN_TABLE: usize = GRAIN;
+
+/// A part of a span table, with one cache line for each page of the huge page.
+pub const SHEET: usize = 64 * PAGES_PER_HUGE_PAGE;
+
+/// What a page of a span says about its blocks. It is written before they are handed out, and
+/// stays as it is until all are back, unless another shard adopts the span.
+#[repr(C, align(4))]
+pub struct Tag {
+    pub class: AtomicU8,
+    /// How many pages earlier the span starts.
+    pub offset: AtomicU8,
+    /// The number of the shard that owns the span.
+    pub owner: AtomicU16,
+}
+
+impl Tag {
+    /// The class of the span's blocks.
+    #[inline(always)]
+    pub fn class(&self) -> Option<Class> {
+        Class::from_index(self.class.load(Relaxed).into())
+    }
+
+    /// The tag of the page at `address`.
+    ///
+    /// # Safety
+    /// The address is in a run.
+    #[inline(always)]
+    pub unsafe fn of(address: usize) -> &'static Self {
+        let first = (address & !(REGION - 1)) + (TAGS - PREAMBLE / PAGE * size_of::<Self>());
+        // SAFETY: tags are mapped before their huge pages and never unmapped, and zeroes are valid.
+        unsafe { &*memory::pointer(first + address % REGION / PAGE * size_of::<Self>()) }
+    }
+}
+
+/// Counts of a region's pages. They change under its lock and can be read without it.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Totals {
+    pub resident: AtomicUsize,
+    pub idle: AtomicUsize,
+    pub stock: AtomicUsize,
+    pub reserved: AtomicUsize,
+    pub promised: AtomicUsize,
+    pub longest_idle: AtomicUsize,
+}
+
+/// What a region's fresh pages are for. Memory that is filled and memory that is not so never share
+/// a huge page, and mappings stay few. Once it has been used, a page serves any request.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Kind {
+    Thin,
+    Dense,
+    /// Its pages are resident for as long as they are mapped, and come and go in units of so many.
+    Pooled(usize),
+}
+
+/// What is mapped in a region.
+#[derive(Default)]
+pub struct Space {
+    /// The bytes of each kind of metadata.
+    header: usize,
+    tags: usize,
+    span_tables: usize,
+    /// The bytes of pages.
+    pub mapped: usize,
+    /// No fewer than the places where mapping or advice changes. Each costs the kernel a mapping.
+    pub boundaries: usize,
+}
+
+/// The header of a region.
+pub struct Region {
+    pub account: &'static Account,
+    pub kind: Kind,
+    pub(super) next: Link<Region>,
+    /// Somebody else has mapped the place of its next metadata, so it grows no more.
+    pub(super) is_spoilt: AtomicBool,
+    pub totals: Totals,
+    /// Held while pages are being given back. Whoever must see all free memory waits for it.
+    pub purge_lock: Lock<()>,
+    /// Held while mapping or advising. The kernel would let only one thread do that anyway.
+    pub(super) space: Lock<Space>,
+    map: Lock<PageMap>,
+}
+
+/// Where the page map's entries start.
+const ENTRIES: usize = size_of::<Region>();
+const _: () =
+    assert!(ENTRIES + HUGE_PAGES_PER_REGION.next_power_of_two() * size_of::<Entry>() <= TAGS);
+
+/// For each 16 GiB of addresses, whether it is a region. Higher bits of an address are ignored.
+#[cfg(feature = "internal-capi")]
+static IS_REGION: [AtomicU8; 1 << 14] = [const { AtomicU8::new(0) }; _];
+
+/// Where to look for room, and how many places to try in each stretch. The first is for 47-bit
+/// address spaces, the second for 39-bit ones and the third for valgrind.
+const TERRITORIES: [(Range<usize>, usize); 3] =
+    [(16384 * GIB..65536 * GIB, 16), (64 * GIB..256 * GIB, 12), (16 * GIB..64 * GIB, 3)];
+
+impl Region {
+    /// Makes a region with no page mapped.
+    pub(super) fn new(account: &'static Account, kind: Kind) -> Option<&'static Self> {
+        static TRIED: AtomicUsize = AtomicUsize::new(0);
+        let seed = thread::process_seed();
+        let far = TERRITORIES.into_iter().flat_map(|(stretch, tries)| {
+            let next = move |_| {
+                stretch.start
+                    + (seed + TRIED.fetch_add(1, Relaxed)) % (stretch.len() / REGION) * REGION
+            };
+            (0..tries).map(next)
+        });
+        let anywhere = core::iter::once_with(|| memory::vacant(2 * REGION)).flatten();
+        let mut bases = far.chain(anywhere.map(|room| room.start.next_multiple_of(REGION)));
+        let base = bases.find(|&base| map_metadata(Extent::new(base, GRAIN), account).is_ok())?;
+        #[cfg(feature = "internal-capi")]
+        IS_REGION[base / REGION % IS_REGION.len()].store(1, Relaxed);
+        let region = Self {
+            account,
+            kind,
+            next: Link::new(),
+            is_spoilt: AtomicBool::new(false),
+            totals: Totals::default(),
+            purge_lock: Lock::new(()),
+            space: Lock::new(Space { header: GRAIN, ..Space::default() }),
+            map: Lock::default(),
+        };
+        // SAFETY: the header is newly mapped and never unmapped.
+        unsafe {
+            memory::pointer::<Self>(base).write(region);
+            Some(Self::of(base))
+        }
+    }
+
+    /// Whether `address`, which can be any that a program has, lies in a region.
+    #[cfg(feature = "internal-capi")]
+    #[allow(dead_code, reason = "checked mode has a record of each block")]
+    #[inline(always)]
+    pub fn holds(address: usize) -> bool {
+        IS_REGION[address / REGION % IS_REGION.len()].load(Relaxed) != 0
+    }
+
+    /// The region that holds `address`.
+    ///
+    /// # Safety
+    /// There is one.
+    #[inline(always)]
+    pub unsafe fn of(address: usize) -> &'static Self {
+        // SAFETY: a region starts with its header, which is never unmapped.
+        unsafe { &*memory::pointer(address & !(REGION - 1)) }
+    }
+
+    #[inline]
+    fn base(&self) -> usize {
+        core::ptr::from_ref(self).addr()
+    }
+
+    /// The number, in its region, of the page at `address`.
+    #[inline]
+    pub fn page_number(address: usize) -> usize {
+        (address % REGION - PREAMBLE) / PAGE
+    }
+
+    #[inline]
+    pub fn extent(&self, pages: &Range<usize>) -> Extent {
+        Extent::new(self.base() + PREAMBLE + pages.start * PAGE, pages.len() * PAGE)
+    }
+
+    /// The address of the cache line that the page at `address` has in its span table's first sheet.
+    #[inline]
+    pub fn span_line(address: usize) -> usize {
+        let page = Self::page_number(address);
+        let table =
+            (address & !(REGION - 1)) + SPAN_TABLES + page / PAGES_PER_HUGE_PAGE * SPAN_TABLE;
+        table + page % PAGES_PER_HUGE_PAGE * (SHEET / PAGES_PER_HUGE_PAGE)
+    }
+
+    pub fn span_tables(&self, huge_pages: &Range<usize>) -> Extent {
+        Extent::new(
+            self.base() + SPAN_TABLES + huge_pages.start * SPAN_TABLE,
+            huge_pages.len() * SPAN_TABLE,
+        )
+    }
+
+    /// The pages that `extent`, which lies in a region, overlaps.
+    pub fn pages_over(extent: Extent) -> Range<usize> {
+        Self::page_number(extent.start)..Self::page_number(extent.end() - 1) + 1
+    }
+
+    /// Maps the first `bytes` of the metadata at `offset`, of which `mapped` are there.
+    fn extend(&self, offset: usize, mapped: &mut usize, bytes: usize) -> Result<(), Errno> {
+        let bytes = bytes.next_multiple_of(GRAIN);
+        if bytes > *mapped {
+            let extent = Extent::new(self.base() + offset + *mapped, bytes - *mapped);
+            map_metadata(extent, self.account).inspect_err(|&errno| {
+                self.is_spoilt.fetch_or(errno == Errno(libc::EEXIST), Relaxed);
+            })?;
+            *mapped = bytes;
+        }
+        Ok(())
+    }
+
+    /// Maps the tags and span tables of the pages before `end`.
+    pub(super) fn describe(&self, space: &mut Space, end: usize) -> Result<(), Errno> {
+        self.extend(TAGS, &mut space.tags, end * size_of::<Tag>())?;
+        self.extend(
+            SPAN_TABLES,
+            &mut space.span_tables,
+            end.div_ceil(PAGES_PER_HUGE_PAGE) * SPAN_TABLE,
+        )
+    }
+
+    /// Makes the page map know of more than `known` pages, and says whether there are more.
+    pub(super) fn widen(&'static self, known: usize) -> Result<bool, Errno> {
+        let mut space = self.space.lock();
+        let count = (2 * known / PAGES_PER_HUGE_PAGE).max(1);
+        if self.lock().map.pages().end > known || count >= 2 * HUGE_PAGES_PER_REGION {
+            return Ok(count < 2 * HUGE_PAGES_PER_REGION);
+        }
+        self.extend(0, &mut space.header, ENTRIES + count * size_of::<Entry>())?;
+        let entries = memory::pointer(self.base() + ENTRIES);
+        // SAFETY: so many entries are mapped, the new ones are zeroes, and the only other reference
+        // to the old ones ends here.
+        self.lock().map.widen(|_| unsafe { core::slice::from_raw_parts_mut(entries, count) });
+        Ok(true)
+    }
+
+    #[inline]
+    pub(super) fn lock(&'static self) -> Locked {
+        Locked { region: self, map: self.map.lock() }
+    }
+
+    pub(super) fn locks(&'static self) -> [&'static dyn Hold; 3] {
+        [&self.purge_lock, &self.space, &self.map]
+    }
+
+    /// The stretches `within` a range that `pick` selects. The lock is held only to find each.
+    pub(super) fn stretches(
+        &'static self,
+        mut within: Range<usize>,
+        pick: impl Fn(&HugePage) -> u64,
+    ) -> impl Iterator<Item = Range<usize>> {
+        core::iter::from_fn(move || {
+            let found = self.lock().map.stretch(&within, usize::MAX, &pick)?;
+            within.start = found.end;
+            Some(found)
+        })
+    }
+}
+
+/// Metadata is sparse, so it has small pages even on a system that always uses huge ones.
+fn map_metadata(extent: Extent, account: &Account) -> Result<(), Errno> {
+    mapping::map_at(extent, false, |extent| settings().plan.place(extent, account.site))
+}
+
+/// A region's page map, under its lock.
+pub struct Locked {
+    pub region: &'static Region,
+    pub(super) map: Guard<'static, PageMap>,
+}
+
+impl Locked {
+    /// Changes huge pages as [`PageMap::edit`] does, and keeps the totals in step.
+    #[inline]
+    pub(super) fn edit(
+        &mut self,
+        pages: &Range<usize>,
+        mut change: impl FnMut(&mut HugePage, u64),
+    ) {
+        let Totals { resident, idle, stock, reserved, promised, longest_idle } =
+            &self.region.totals;
+        let words = |it: &HugePage| [it.resident, it.idle(), it.stock(), it.reserved, it.promised];
+        self.map.edit(pages, |huge, mask| {
+            let before = words(huge);
+            change(huge, mask);
+            let counts = [resident, idle, stock, reserved, promised];
+            for ((count, before), after) in counts.into_iter().zip(before).zip(words(huge)) {
+                if before != after {
+                    let total = count.load(Relaxed) + after.count_ones() as usize;
+                    count.store(total - before.count_ones() as usize, Relaxed);
+                }
+            }
+        });
+        longest_idle.store(self.map.longest(Fit::Resident), Relaxed);
+    }
+
+    /// How many of `pages` `pick` selects.
+    pub(super) fn count(&self, pages: &Range<usize>, pick: impl Fn(&HugePage) -> u64) -> usize {
+        let count =
+            |(index, mask): (usize, u64)| (pick(self.map.huge_page(index)) & mask).count_ones();
+        split(pages).map(count).sum::<u32>() as usize
+    }
+
+    /// Whether `pick` selects any of `pages`.
+    #[inline]
+    pub(super) fn any(&self, pages: &Range<usize>, pick: impl Fn(&HugePage) -> u64) -> bool {
+        self.map.stretch(pages, 1, pick).is_some()
+    }
+}

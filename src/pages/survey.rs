@@ -1,0 +1,103 @@
+//! Brings huge pages to memory that was handed out on small ones.
+//!
+//! A *tract* is such memory of one band, in whole huge pages' worth. What of it is untouched can be
+//! lent the advice for huge pages, and what has been filled can be collapsed into them.
+
+use super::arena::Arena;
+use super::region::Region;
+use super::{address_space, direct};
+use crate::policy::band::Band;
+use crate::policy::page_map::{HugePage, State, WHOLE, whole_if};
+use crate::policy::units::{HUGE_PAGE, PAGES_PER_HUGE_PAGE};
+use crate::process::huge_pages;
+use crate::sys::call::Errno;
+use crate::sys::memory::{self, Advice, Extent};
+use crate::sys::pagemap::Pagemap;
+use core::ops::Range;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+fn regions() -> impl Iterator<Item = &'static Region> {
+    Arena::all().flat_map(Arena::regions)
+}
+
+fn is_in_tract(huge: &HugePage) -> bool {
+    huge.state == State::Small && huge.resident == WHOLE && huge.free != WHOLE
+}
+
+/// The first huge page of a tract from `page` on.
+fn next_in_tract(region: &'static Region, page: usize) -> Option<(Range<usize>, Band)> {
+    let locked = region.lock();
+    let pages = locked.map.stretch(&(page..usize::MAX), 1, |huge| whole_if(is_in_tract(huge)))?;
+    let band = locked.map.huge_page(pages.start / PAGES_PER_HUGE_PAGE).band;
+    Some((pages, band))
+}
+
+/// Visits each huge page's worth of the tracts of bands that need evidence, as they were just now.
+pub fn each_huge_page(mut visit: impl FnMut(Band, Extent)) {
+    for region in regions() {
+        let all = core::iter::successors(next_in_tract(region, 0), |(last, _)| {
+            next_in_tract(region, last.end)
+        });
+        all.filter(|(_, band)| band.needs_evidence())
+            .for_each(|(pages, band)| visit(band, region.extent(&pages)));
+    }
+    direct::each(|extent, is_zeroed| {
+        for start in (extent.start..extent.end()).step_by(HUGE_PAGE) {
+            visit(Band::of(extent.len, is_zeroed), Extent::new(start, HUGE_PAGE));
+        }
+    });
+}
+
+/// Advises huge pages for the tracts of the bands that `pick` selects.
+pub fn lend(pick: impl Fn(Band) -> bool) {
+    for region in regions() {
+        // No part of a tract may go back to the kernel between being found and being advised.
+        let _purging = region.purge_lock.lock();
+        let is_picked = |huge: &HugePage| whole_if(is_in_tract(huge) && pick(huge.band));
+        region
+            .stretches(0..usize::MAX, is_picked)
+            .for_each(|it| address_space::advise(region, &it, true));
+    }
+    direct::advise_each(true, |size, is_zeroed| pick(Band::of(size, is_zeroed)));
+}
+
+/// Undoes [`lend`]. What has become a huge page meanwhile stays one.
+pub fn withdraw() {
+    for region in regions() {
+        let is_lent = |huge: &HugePage| {
+            whole_if(huge.is_advised && huge.state == State::Small && huge.band != Band::NONE)
+        };
+        region
+            .stretches(0..usize::MAX, is_lent)
+            .for_each(|it| address_space::advise(region, &it, false));
+    }
+    direct::advise_each(false, |_, _| true);
+}
+
+/// Looks at the next huge page of the regions' tracts, and collapses it if it is full. Returns its
+/// band if it did, and `None` at the end of a round.
+pub fn collapse_next(pagemap: &Pagemap) -> Option<Option<Band>> {
+    static REGION: AtomicUsize = AtomicUsize::new(0);
+    static PAGE: AtomicUsize = AtomicUsize::new(0);
+    while let Some(region) = regions().nth(REGION.load(Relaxed)) {
+        // Pages that a purge gave back meanwhile would be filled in again, uncharged.
+        let _purging = region.purge_lock.lock();
+        if let Some((pages, band)) = next_in_tract(region, PAGE.swap(0, Relaxed)) {
+            PAGE.store(pages.end, Relaxed);
+            let is_full = pagemap.written(region.extent(&pages)) >= HUGE_PAGE / 16 * 15;
+            return Some(is_full.then(|| collapse(region, &pages)).map(|()| band));
+        }
+        REGION.fetch_add(1, Relaxed);
+    }
+    REGION.store(0, Relaxed);
+    None
+}
+
+/// The advice stays, so a kernel that can't do it at once gets round to it by itself.
+fn collapse(region: &'static Region, pages: &Range<usize>) {
+    address_space::advise(region, pages, true);
+    if memory::advise(region.extent(pages), Advice::Collapse) == Err(Errno(libc::ENOMEM)) {
+        huge_pages::note_outcome(false);
+    }
+    region.lock().edit(pages, |huge, _| huge.state = State::Huge);
+}

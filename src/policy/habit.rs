@@ -1,0 +1,169 @@
+//! What is known of how one band's blocks are written, and the samples that are to tell more.
+//!
+//! Only small pages can be witnesses, since one byte makes a huge page look full. While a band has
+//! no credit its blocks are on small pages anyway, and a few in a row are its sample. While it has,
+//! a small *window* is cut into a block now and then.
+
+use super::credit::Credit;
+use super::units::{HUGE_PAGE, MIB};
+use core::ops::Range;
+
+/// A sample has this many blocks at most. It is complete sooner once they fill a huge page.
+const BLOCKS_MAX: usize = 8;
+
+/// A band that has been found thin needs this many dense blocks in a row.
+const BLOCKS_IN_DOUBT: usize = 4;
+
+/// A look takes microseconds, a small share of the time to write this much.
+const BETWEEN_LOOKS: usize = MIB;
+
+/// Reused memory costs nothing new, but would have gone back if the band were known to be thin. So
+/// it is sampled after this much, and then each time that the total is so many times as much.
+const FIRST_REUSE_SAMPLE: usize = 32 * MIB;
+const REUSE_BACK_OFF: usize = 8;
+
+/// Addresses that were handed out on small, untouched pages.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    parts: [Range<usize>; BLOCKS_MAX],
+    count: usize,
+    /// For a window: what the band and the heap owed when it was cut.
+    pub stands_for: Option<[usize; 2]>,
+    is_complete: bool,
+    /// How often it has been looked at in vain, and the bytes that are to pass before the next time.
+    looks: usize,
+    wait: usize,
+}
+
+impl Sample {
+    const EMPTY: Self = Self {
+        parts: [const { 0..0 }; _],
+        count: 0,
+        stands_for: None,
+        is_complete: false,
+        looks: 0,
+        wait: 0,
+    };
+
+    pub fn parts(&self) -> &[Range<usize>] {
+        &self.parts[..self.count]
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.parts().iter().map(Range::len).sum()
+    }
+}
+
+/// One band's record.
+#[derive(Debug)]
+pub struct Habit {
+    pub credit: Credit,
+    /// The latest verdict was that its blocks are not written in full.
+    pub is_thin: bool,
+    sample: Sample,
+    next_reuse_sample: usize,
+}
+
+impl Habit {
+    pub const UNKNOWN: Self =
+        Self { credit: Credit::NONE, is_thin: false, sample: Sample::EMPTY, next_reuse_sample: 0 };
+
+    pub fn awaits_verdict(&self) -> bool {
+        self.sample.is_complete
+    }
+
+    /// Adds a block on small, untouched pages to the sample, if that has room.
+    pub fn offer(&mut self, block: Range<usize>) {
+        let sample = &mut self.sample;
+        if !sample.is_complete {
+            sample.parts[sample.count] = block;
+            sample.count += 1;
+            let fewest = if self.is_thin { BLOCKS_IN_DOUBT } else { 1 };
+            sample.is_complete = sample.count == BLOCKS_MAX
+                || (sample.count >= fewest && sample.bytes() >= HUGE_PAGE);
+        }
+    }
+
+    /// Makes a window the sample. The heap as a whole owes `heap_owes`.
+    pub fn watch(&mut self, window: Range<usize>, heap_owes: usize) {
+        let stands_for = Some([self.credit.owed, heap_owes]);
+        self.sample = Sample { count: 1, stands_for, is_complete: true, ..Sample::EMPTY };
+        self.sample.parts[0] = window;
+    }
+
+    /// The bytes of reused memory in all after which a window is due.
+    pub fn reuse_sample_at(&self) -> usize {
+        self.next_reuse_sample.max(FIRST_REUSE_SAMPLE)
+    }
+
+    /// Whether one is due now that the total is `reused`. It is taken to be cut.
+    pub fn is_reuse_sample_due(&mut self, reused: usize) -> bool {
+        let is_due = reused >= self.reuse_sample_at();
+        if is_due {
+            self.next_reuse_sample = reused.saturating_mul(REUSE_BACK_OFF);
+        }
+        is_due
+    }
+
+    /// The sample, if it is time to look at it now that `bytes` more are asked for.
+    pub fn due(&mut self, bytes: usize) -> Option<Sample> {
+        let sample = Some(&mut self.sample).filter(|sample| sample.is_complete)?;
+        sample.wait = sample.wait.saturating_sub(bytes);
+        (sample.wait == 0).then(|| {
+            sample.wait = BETWEEN_LOOKS;
+            sample.clone()
+        })
+    }
+
+    /// Takes the result of a look at `seen`, and returns the verdict if there is one. The blocks may
+    /// still be on their way to being written, so it takes more than `patience` looks to be thin.
+    pub fn judge(&mut self, seen: &Sample, is_dense: bool, patience: usize) -> Option<bool> {
+        if !self.sample.is_complete || self.sample.parts() != seen.parts() {
+            return None;
+        }
+        self.sample.looks += 1;
+        match (is_dense, seen.stands_for) {
+            (true, Some([owed, _])) => self.credit.confirm(seen.bytes(), owed),
+            (true, None) => self.credit.confirm(seen.bytes(), usize::MAX),
+            (false, _) if self.sample.looks > patience => self.credit = Credit::NONE,
+            (false, _) => return None,
+        }
+        (self.is_thin, self.sample) = (!is_dense, Sample::EMPTY);
+        Some(is_dense)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn look(habit: &mut Habit, is_dense: bool) -> Option<bool> {
+        let sample = habit.due(8 * MIB)?;
+        habit.judge(&sample, is_dense, 2)
+    }
+
+    #[test]
+    fn one_chunk_opens_credit_but_a_thin_band_needs_four() {
+        let mut habit = Habit::UNKNOWN;
+        habit.offer(0..8 * MIB);
+        assert_eq!(look(&mut habit, true), Some(true));
+        assert!(habit.credit.left() >= 8 * MIB);
+
+        habit.watch(0..4096, 0);
+        assert_eq!([(); 3].map(|()| look(&mut habit, false)), [None, None, Some(false)]);
+        assert_eq!(habit.credit.left(), 0);
+
+        let verdicts = [(); 4].map(|()| (habit.offer(0..8 * MIB), look(&mut habit, true)).1);
+        assert_eq!(verdicts, [None, None, None, Some(true)]);
+    }
+
+    #[test]
+    fn a_late_look_at_an_earlier_sample_decides_nothing() {
+        let mut habit = Habit::UNKNOWN;
+        habit.offer(0..8 * MIB);
+        let earlier = habit.due(MIB).unwrap();
+        habit.watch(MIB..MIB + 4096, 0);
+        assert_eq!(habit.judge(&earlier, true, 2), None);
+        assert!(!habit.credit.is_open());
+    }
+}

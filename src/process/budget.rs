@@ -1,0 +1,167 @@
+//! The one account of resident memory, the hard limit on it, and the system's room for more.
+
+use super::fallback;
+use super::settings::settings;
+use crate::policy::margins::{Headroom, READING_LIFE, allowance};
+use crate::policy::units::CHUNK_MAX;
+use crate::report::Fallback;
+use crate::sys::{clock, headroom, memory};
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, AtomicUsize};
+
+/// Why the heap could not grow.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Shortage {
+    /// The `limit` option.
+    Limit,
+    /// The kernel refused a mapping.
+    System,
+    /// This way of getting the memory does not apply, however much is given back.
+    Unsuitable,
+}
+
+static CHARGED: AtomicUsize = AtomicUsize::new(0);
+static PEAK: AtomicUsize = AtomicUsize::new(0);
+
+/// Resident pages and metadata, in bytes.
+pub fn charged() -> usize {
+    CHARGED.load(Relaxed)
+}
+
+pub fn peak() -> usize {
+    PEAK.load(Relaxed)
+}
+
+/// So little of the heap that it is not worth other threads' time to take it from them.
+pub fn negligible() -> usize {
+    charged() / 16
+}
+
+/// What is left under the limit.
+pub fn remaining() -> usize {
+    settings().options.limit.map_or(usize::MAX, |limit| limit.saturating_sub(charged()))
+}
+
+/// How far [`charge_anyway`] has gone past it.
+pub fn excess() -> usize {
+    settings().options.limit.map_or(0, |limit| charged().saturating_sub(limit))
+}
+
+/// Charges `bytes`, unless that would pass the limit.
+pub fn charge(bytes: usize) -> Result<(), Shortage> {
+    let limit = settings().options.limit.unwrap_or(usize::MAX);
+    let add = |charged: usize| charged.checked_add(bytes).filter(|&sum| sum <= limit || bytes == 0);
+    CHARGED.fetch_update(Relaxed, Relaxed, add).map(drop).map_err(|_| Shortage::Limit)
+}
+
+/// Charges for the `bytes` that `obtain` asks the kernel for, if it gets them.
+///
+/// Only a limit calls for the charge to come first. Without one the request may be absurd, and other
+/// threads would take it for the heap's size and its peak.
+pub fn charge_for<T>(bytes: usize, obtain: impl FnOnce() -> Option<T>) -> Result<T, Shortage> {
+    let ahead = settings().options.limit.map_or(0, |_| bytes);
+    charge(ahead)?;
+    let obtained = obtain().ok_or(Shortage::System).inspect_err(|_| refund(ahead))?;
+    CHARGED.fetch_add(bytes - ahead, Relaxed);
+    Ok(obtained)
+}
+
+/// Charges what counts against the limit but can't be refused: a few pages of metadata, or memory
+/// that only changes hands.
+pub fn charge_anyway(bytes: usize) {
+    CHARGED.fetch_add(bytes, Relaxed);
+}
+
+pub fn refund(bytes: usize) {
+    CHARGED.fetch_sub(bytes, Relaxed);
+}
+
+/// Brings the peak up to date, once what was charged has really been obtained.
+pub fn note_peak() {
+    PEAK.fetch_max(charged(), Relaxed);
+}
+
+/// A figure that takes tens of microseconds to read from the system, and falls as the heap grows.
+///
+/// The fields are not updated together. A torn update costs one early or late reading.
+pub struct Gauge {
+    level: AtomicIsize,
+    allowance: AtomicIsize,
+    read_at: AtomicU64,
+}
+
+impl Gauge {
+    const fn new() -> Self {
+        Self {
+            level: AtomicIsize::new(0),
+            allowance: AtomicIsize::new(0),
+            read_at: AtomicU64::new(0),
+        }
+    }
+
+    /// The level that would be left after `bytes` more, read afresh if the last reading is spent.
+    pub fn after(&self, bytes: usize, read: impl FnOnce() -> isize) -> isize {
+        let (bytes, now) = (bytes.min(isize::MAX as usize / 2) as isize, clock::millis());
+        if self.allowance.fetch_sub(bytes, Relaxed) < bytes
+            || now.saturating_sub(self.read_at.load(Relaxed)) > READING_LIFE
+        {
+            let level = read();
+            self.level.store(level, Relaxed);
+            self.allowance.store(allowance(level) - bytes, Relaxed);
+            self.read_at.store(now, Relaxed);
+        }
+        self.level.fetch_sub(bytes, Relaxed).saturating_sub(bytes)
+    }
+
+    /// Makes the next caller read afresh.
+    pub fn expire(&self) {
+        self.allowance.store(-1, Relaxed);
+    }
+}
+
+static TO_PREFAULT: Gauge = Gauge::new();
+static TO_KEEP: AtomicIsize = AtomicIsize::new(0);
+static HAS_CGROUP_LIMIT: AtomicBool = AtomicBool::new(false);
+
+/// Reads the headroom under the limits of the machine and the cgroups, and says whether a cgroup has
+/// one. This does not set the heap up.
+pub fn read_system() -> (Headroom, bool) {
+    let (mut room, mut limits) = (Headroom::UNLIMITED, 0);
+    headroom::each(|bound| {
+        (room, limits) = (room.within(bound.limit, bound.available), limits + 1)
+    });
+    (room, limits > 1)
+}
+
+/// Reads the headroom under every limit that is not the heap's own.
+pub fn read_headroom() -> Headroom {
+    let (mut headroom, is_in_cgroup) = read_system();
+    let addresses =
+        memory::address_space_limit().map(|limit| (limit, limit.saturating_sub(charged())));
+    for (limit, available) in addresses.into_iter().chain(settings().plan.confinement()) {
+        headroom = headroom.within(limit, available);
+    }
+    HAS_CGROUP_LIMIT.store(is_in_cgroup, Relaxed);
+    TO_KEEP.store(headroom.to_keep, Relaxed);
+    // Prefaulting stops a request short of the margin, so the headroom may never turn negative.
+    fallback::note(Fallback::LowMemory, headroom.to_prefault < CHUNK_MAX as isize);
+    headroom
+}
+
+/// The headroom that would be left if the heap grew by `bytes` and all of them were touched.
+pub fn headroom_after(bytes: usize) -> Headroom {
+    let to_prefault = TO_PREFAULT.after(bytes, || read_headroom().to_prefault);
+    let bytes = bytes.min(isize::MAX as usize / 2) as isize;
+    Headroom { to_prefault, to_keep: TO_KEEP.load(Relaxed).saturating_sub(bytes) }
+}
+
+/// Whether the system was near a limit when last asked.
+#[inline]
+pub fn memory_is_low() -> bool {
+    fallback::is_in_force(Fallback::LowMemory)
+}
+
+/// Whether a cgroup had a limit when last asked.
+pub fn has_cgroup_limit() -> bool {
+    HAS_CGROUP_LIMIT.load(Relaxed)
+}

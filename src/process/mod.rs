@@ -1,0 +1,11 @@
+//! What is global: the options, placement, the budget, fallbacks, and the helper's state.
+
+#![allow(unsafe_code)]
+
+pub mod budget;
+pub mod fallback;
+pub mod helper_state;
+pub mod huge_pages;
+pub mod permanent;
+pub mod placement;
+pub mod settings;

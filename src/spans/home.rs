@@ -1,0 +1,92 @@
+//! The ways by which freed blocks reach their shards.
+
+use super::block::{Batch, Block};
+use super::shard::Shard;
+use super::shards::Shards;
+use crate::pages::Arena;
+use crate::process::helper_state::HELPER;
+use crate::sys::stderr;
+use core::sync::atomic::Ordering::Relaxed;
+
+/// Fewer blocks than this are not worth one of a shard's boxes.
+const POST_MIN: usize = 32;
+
+fn shard_of(block: &Block) -> &'static Shard {
+    Shards::numbered(block.shard()).unwrap_or_else(|| stderr::invalid_pointer(block.address()))
+}
+
+/// Counts `blocks` of a shard's as freed by a thread of the arena `from`.
+fn count(shard: &Shard, blocks: usize, from: Option<&Arena>) {
+    if let Some(from) = from.filter(|from| from.number != Shards::arena_of(shard.number)) {
+        from.counters.cross_node_frees.fetch_add(blocks as u64, Relaxed);
+    }
+}
+
+/// Frees blocks of any classes and shards into their spans, taking each shard's lock once, and returns
+/// their bytes. `from` is the arena of the thread that freed them, unless they have been counted.
+pub fn send(mut batch: Batch, from: Option<&Arena>) -> usize {
+    let mut freed = 0;
+    while let Some(shard) = batch.peek(0, shard_of) {
+        let before = batch.len();
+        let (others, bytes) = shard.put(batch);
+        count(shard, before - others.len(), from);
+        (batch, freed) = (others, freed + bytes);
+    }
+    if freed > 0 {
+        HELPER.note_free(freed);
+    }
+    freed
+}
+
+/// The same for one block.
+pub fn send_one(block: Block, from: Option<&Arena>) {
+    Batch::of_one(Some(block), |batch| send(batch, from));
+}
+
+/// Does what [`send`] does, as remote frees where a shard has a thread and room for them.
+pub fn post(mut batch: Batch, from: Option<&Arena>) {
+    while let Some(shard) = batch.peek(0, shard_of) {
+        let mut bytes = 0;
+        let (own, others) = batch.partition(|block| {
+            let is_own = block.shard() == shard.number;
+            bytes += if is_own { block.class().size() } else { 0 };
+            is_own
+        });
+        let blocks = own.len();
+        let is_worthwhile = blocks >= POST_MIN && shard.threads.load(Relaxed) > 0;
+        let posted = match is_worthwhile.then(|| Shards::remote_of(shard)).flatten() {
+            Some(remote) => remote.post(own, bytes),
+            None => Err(own),
+        };
+        match posted {
+            Ok(()) => {
+                count(shard, blocks, from);
+                HELPER.note_free(bytes);
+            }
+            Err(own) => _ = send(own, from),
+        }
+        batch = others;
+    }
+}
+
+/// Offers one batch of the shard's remote frees to `keep`, and frees those that it declines. Says
+/// whether there was a batch.
+#[inline]
+pub fn collect(shard: &Shard, mut keep: impl FnMut(Block) -> Result<(), Block>) -> bool {
+    let sort = |mut batch: Batch| {
+        while let Some(block) = batch.pop() {
+            keep(block).unwrap_or_else(|declined| batch.set_aside(declined));
+        }
+        send(batch.into_aside(), None);
+    };
+    shard.remote.get().is_some_and(|remote| remote.collect(sort))
+}
+
+/// Frees the shard's remote frees into their spans. It passes over a box in use unless it `waits`.
+pub fn clear_remote(shard: &Shard, waits: bool) {
+    shard.remote.get().inspect(|remote| remote.drain(waits, |batch| _ = send(batch, None)));
+}
+
+pub fn remote_bytes(shard: &Shard) -> usize {
+    shard.remote.get().map_or(0, |remote| remote.bytes())
+}

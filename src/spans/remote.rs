@@ -1,0 +1,81 @@
+//! Batches of remote frees: how small blocks pass between threads without going through their spans.
+//!
+//! A thread that has freed a shard's blocks leaves them here, and the shard's own thread sorts them
+//! straight into its bins. A worker only ever tries a box's lock. If it is taken, or no box is in
+//! the right state, the worker goes to the spans itself.
+
+use super::block::Batch;
+use crate::policy::bins::OUTBOUND_BLOCKS;
+use crate::sys::lock::{Guard, Hold, Lock};
+use crate::sys::sync::{AtomicUsize, Ordering::Relaxed};
+
+/// Enough for a burst of frees. More would only hold memory for a thread that has no use for it.
+const BOXES: usize = 8;
+
+struct Contents {
+    len: usize,
+    blocks: [AtomicUsize; OUTBOUND_BLOCKS],
+}
+
+#[repr(align(128))]
+struct Mailbox {
+    /// The bytes of its blocks. It changes under the lock, and is a hint without it.
+    bytes: AtomicUsize,
+    contents: Lock<Contents>,
+}
+
+impl Mailbox {
+    fn try_lock_if(&self, is_full: bool) -> Option<(&Self, Guard<'_, Contents>)> {
+        let is_so = || (self.bytes.load(Relaxed) > 0) == is_full;
+        Some((self, is_so().then(|| self.contents.try_lock()).flatten().filter(|_| is_so())?))
+    }
+
+    fn empty(&self, contents: &mut Contents, receive: impl FnOnce(Batch)) {
+        let len = core::mem::take(&mut contents.len);
+        // SAFETY: the box owned so many blocks, and the caller holds its lock.
+        receive(unsafe { Batch::full(&contents.blocks[..len]) });
+        self.bytes.store(0, Relaxed);
+    }
+}
+
+/// One shard's boxes. All zeroes is empty.
+pub struct Remote([Mailbox; BOXES]);
+
+impl Remote {
+    /// Leaves a batch of so many `bytes`, unless no box is empty.
+    pub fn post<'a>(&self, batch: Batch<'a>, bytes: usize) -> Result<(), Batch<'a>> {
+        let empty = self.0.iter().find_map(|it| it.try_lock_if(false));
+        let Some((mailbox, mut contents)) = empty.filter(|_| batch.len() <= OUTBOUND_BLOCKS) else {
+            return Err(batch);
+        };
+        contents.len = batch.move_to(&contents.blocks);
+        mailbox.bytes.store(bytes, Relaxed);
+        Ok(())
+    }
+
+    /// Hands one batch to `receive`, and says whether there was one.
+    #[inline]
+    pub fn collect(&self, receive: impl FnOnce(Batch)) -> bool {
+        let full = self.0.iter().find_map(|it| it.try_lock_if(true));
+        full.map(|(mailbox, mut contents)| mailbox.empty(&mut contents, receive)).is_some()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.iter().map(|mailbox| mailbox.bytes.load(Relaxed)).sum()
+    }
+
+    pub fn locks(&'static self) -> impl Iterator<Item = &'static dyn Hold> {
+        self.0.iter().map(|mailbox| &mailbox.contents as &dyn Hold)
+    }
+
+    /// Hands each batch that is here now to `receive`. It passes over a box that is in use, unless it
+    /// `waits`.
+    pub fn drain(&self, waits: bool, mut receive: impl FnMut(Batch)) {
+        for mailbox in self.0.iter().filter(|mailbox| mailbox.bytes.load(Relaxed) > 0) {
+            let lock = &mailbox.contents;
+            if let Some(mut contents) = if waits { Some(lock.lock()) } else { lock.try_lock() } {
+                mailbox.empty(&mut contents, &mut receive);
+            }
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! A shard: some of an arena's spans, under one lock.
+//!
+//! Each thread takes its small blocks from one shard, which it has to itself while there are no
+//! more threads than shards. A block returns to the shard of its span. So threads rarely meet at a
+//! lock or on a cache line, and no block is reused on the wrong node.
+
+use super::block::{Batch, Block};
+use super::lists::{Lists, Sums};
+use super::remote::Remote;
+use super::span::{Place, Span};
+use crate::pages::region::Region;
+use crate::pages::{Run, contents};
+use crate::policy::class::Class;
+use crate::policy::units::{KIB, PAGE};
+use crate::process::helper_state::HELPER;
+use crate::process::permanent::Link;
+use crate::process::settings::settings;
+use crate::sys::lock::{Guard, Lock};
+use crate::sys::memory::Extent;
+use crate::sys::{clock, stderr};
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// In a large heap each block of a batch has another span, whose records are in no cache. Freeing so
+/// many blocks takes about as long as fetching them.
+const LOOKAHEAD: usize = 8;
+
+/// A shard with fewer free bytes in its partial spans than this has nothing worth another's look.
+const WORTH_A_LOOK: usize = 256 * KIB;
+
+/// All zeroes is a shard with no spans.
+pub struct Shard {
+    pub(super) lists: Lock<Lists>,
+    /// What the tags of its spans say. Never zero.
+    pub number: u16,
+    /// [`Sums`], for those who do not hold the lock.
+    sums: [AtomicUsize; 4],
+    /// How many living threads use it.
+    pub(super) threads: AtomicUsize,
+    pub(super) remote: Link<Remote>,
+}
+
+impl Shard {
+    pub fn sums(&self) -> Sums {
+        let [held, spare, loose, hollow] = self.sums.each_ref().map(|sum| sum.load(Relaxed));
+        Sums { held, spare, loose, hollow }
+    }
+
+    #[inline]
+    fn unlock(&self, lists: Guard<Lists>) {
+        let Sums { held, spare, loose, hollow } = lists.sums;
+        self.sums
+            .iter()
+            .zip([held, spare, loose, hollow])
+            .for_each(|(sum, now)| sum.store(now, Relaxed));
+    }
+
+    pub fn enter(&self) {
+        self.threads.fetch_add(1, Relaxed);
+    }
+
+    pub fn leave(&self) {
+        self.threads.fetch_sub(1, Relaxed);
+    }
+
+    /// Fills `batch` with blocks of `class`, as far as its spans and the `offered` run go. Says
+    /// whether they are known to hold zeroes.
+    pub fn take(&self, class: Class, batch: &mut Batch, mut offered: Option<Run>) -> bool {
+        let (mut lists, mut are_zero) = (self.lists.lock(), true);
+        // An offered run goes first, so that it is never left as an empty span.
+        while batch.room() > 0 {
+            let new = offered.take().map(|run| Span::new(run, true, class, self.number));
+            let Some(span) =
+                new.or_else(|| lists.next(class)).or_else(|| lists.reuse_spare(class, self.number))
+            else {
+                break;
+            };
+            are_zero &= span.is_pristine.get();
+            lists.take(span, batch);
+        }
+        self.unlock(lists);
+        are_zero
+    }
+
+    /// Fills `batch` from the spans that `other`'s threads have left behind, which become this shard's.
+    pub(super) fn take_over(&self, other: &Self, class: Class, batch: &mut Batch) {
+        let mut lists = self.lists.lock();
+        let Some(mut theirs) = other.lists.try_lock() else { return };
+        while let Some(span) = theirs.next(class).filter(|_| batch.room() > 0) {
+            lists.adopt(span, &mut theirs, self.number);
+            lists.take(span, batch);
+        }
+        other.unlock(theirs);
+        self.unlock(lists);
+    }
+
+    pub(super) fn is_worth_taking_over(&self) -> bool {
+        let Sums { held, loose, hollow, .. } = self.sums();
+        self.threads.load(Relaxed) == 0 && held > 0 && loose + hollow >= WORTH_A_LOOK
+    }
+
+    /// Frees those blocks of `batch` that are this shard's. Returns the others, and the bytes freed.
+    #[inline]
+    pub(super) fn put<'a>(&self, mut batch: Batch<'a>) -> (Batch<'a>, usize) {
+        let (now, mut lists, mut bytes) = (clock::millis(), self.lists.lock(), 0);
+        // SAFETY: the block is this shard's, whose lock is held.
+        let own_span =
+            |block: &_| (Block::shard(block) == self.number).then(|| unsafe { Span::of(block) });
+        while let Some(span) = batch.peek(0, own_span) {
+            batch.peek(LOOKAHEAD, Span::prefetch);
+            let freed = span.map_or(0, |span| lists.put(span, &mut batch, now));
+            bytes += freed;
+            if freed == 0
+                && let Some(other) = batch.pop()
+            {
+                if span.is_some() {
+                    stderr::invalid_pointer(other.address());
+                }
+                batch.set_aside(other);
+            }
+        }
+        self.unlock(lists);
+        (batch.into_aside(), bytes)
+    }
+
+    /// Frees its spare spans.
+    pub fn release_spares(&self) {
+        let bytes = self.sums().spare;
+        if bytes > 0 {
+            let (now, mut lists) = (clock::millis(), self.lists.lock());
+            while let Some(run) = lists.dissolve_spare() {
+                run.vacate(now);
+            }
+            self.unlock(lists);
+            HELPER.note_free(bytes);
+        }
+    }
+
+    /// The free bytes in its partial spans, if they are a large enough share to be worth splitting
+    /// huge pages for.
+    pub fn loose_bytes(&self) -> usize {
+        let Sums { held, loose, .. } = self.sums();
+        if loose >= WORTH_A_LOOK.max(held / 4) { loose } else { 0 }
+    }
+
+    /// Gives back the kernel's pages that are free within spans in use, and returns their bytes. With a
+    /// `cutoff`, only those of spans that are half free and have seen no free since then.
+    pub fn hollow_spans(&self, cutoff: Option<u64>) -> usize {
+        let mut bytes = 0;
+        for class in Class::all() {
+            let count = self.lists.lock().partial(class).len();
+            bytes += (0..count).map_while(|_| self.hollow_next(class, cutoff)).sum::<usize>();
+        }
+        bytes
+    }
+
+    fn hollow_next(&self, class: Class, cutoff: Option<u64>) -> Option<usize> {
+        let mut lists = self.lists.lock();
+        let span = lists.partial(class).first()?;
+        let is_recent =
+            cutoff.is_some_and(|time| span.freed_at.get().wrapping_sub(time as u32) as i32 > 0);
+        let (extent, unit) = (span.extent(), settings().page_size.min(PAGE));
+        let is_worthwhile = !is_recent && (cutoff.is_none() || span.free_bytes() >= extent.len / 2);
+        let (mut units, used) =
+            (if is_worthwhile { span.free_units(unit) } else { 0 }, span.used_bytes());
+        if units == 0 {
+            lists.shift(span, if is_recent { Place::Partial } else { Place::Settled });
+            self.unlock(lists);
+            return Some(0);
+        }
+        lists.shift(span, Place::Away);
+        self.unlock(lists);
+
+        // SAFETY: a span lies in a region.
+        let (region, mut hollow) = (unsafe { Region::of(extent.start) }, 0);
+        while units != 0 {
+            let first = units.trailing_zeros() as usize;
+            let count = (units >> first).trailing_ones() as usize;
+            units &= u128::MAX.unbounded_shl((first + count) as u32);
+            // SAFETY: only free blocks lie there, and none is taken while the span is away.
+            let gone = unsafe {
+                contents::hollow(region, Extent::new(extent.start + first * unit, count * unit))
+            };
+            hollow += gone.map_or(0, |gone| gone.len);
+        }
+
+        let mut lists = self.lists.lock();
+        let more = hollow.saturating_sub(span.hollow.get() as usize);
+        span.hollow.set(span.hollow.get() + more as u32);
+        lists.sums.hollow += more;
+        lists.shift(span, if span.used_bytes() == used { Place::Settled } else { Place::Partial });
+        lists.retire_if_empty(span, clock::millis());
+        self.unlock(lists);
+        contents::count_purged(region, more);
+        Some(more)
+    }
+}

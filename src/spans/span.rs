@@ -1,0 +1,324 @@
+//! A span: a run cut into blocks of one class, with a bitmap of the free ones.
+//!
+//! Nothing is kept in the blocks themselves. Freeing one does not touch it, an overrun cannot
+//! corrupt the heap's lists, and blocks go out in address order however they came back.
+//!
+//! A span has one cache line in each sheet of its huge page's span table. The first is its header, and
+//! the others hold its bitmap, so spans of fewer blocks leave the later sheets untouched.
+
+use super::block::{Batch, Block};
+use crate::pages::region::{Region, SHEET, Tag};
+use crate::pages::want::{Purpose, Want};
+use crate::pages::{Run, contents};
+use crate::policy::band::Band;
+use crate::policy::class::Class;
+use crate::policy::units::{KIB, PAGE};
+use crate::sys::memory::{self, Extent};
+use crate::sys::stderr;
+use core::cell::Cell;
+use core::sync::atomic::Ordering::Relaxed;
+
+/// From this size on it is worth knowing that a block is zero already, so as to leave it untouched.
+pub const PRISTINE_MIN: usize = 32 * KIB;
+
+const WORDS_PER_LINE: usize = 8;
+
+/// How many sheets a span of `class` uses.
+pub fn sheets(class: Class) -> u8 {
+    1 + class.span_blocks().div_ceil(64 * WORDS_PER_LINE) as u8
+}
+
+/// The request for the run of a span of `class`.
+pub fn want(class: Class) -> Want {
+    Want::new(
+        class.span_blocks() * class.size(),
+        Purpose::Span(sheets(class)),
+        Band::of(class.size(), false),
+    )
+}
+
+/// Which of its shard's lists a span is on.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Place {
+    /// None: it is full or empty.
+    Nowhere,
+    /// It has blocks in use and blocks free, and may have free pages to give back.
+    Partial,
+    /// The same, but it has seen no free since it was made or was searched for those.
+    Settled,
+    /// None, while those pages are given back. Its blocks can be freed, but not taken.
+    Away,
+}
+
+/// The header of a span. Only a thread that holds the owning shard's lock may use it.
+#[repr(C)]
+pub struct Span {
+    start: Cell<usize>,
+    /// A bit for each word of the bitmap that has a free block.
+    words: Cell<u64>,
+    bytes: Cell<u32>,
+    size: Cell<u32>,
+    reciprocal: Cell<u32>,
+    /// How many blocks are not free.
+    used: Cell<u32>,
+    /// The bytes of its pages that have been given back.
+    pub hollow: Cell<u32>,
+    /// When a block was last freed into it, in milliseconds, wrapping.
+    pub freed_at: Cell<u32>,
+    class: Cell<Class>,
+    pub place: Cell<Place>,
+    /// Its free blocks have never been used, and hold zeroes.
+    pub is_pristine: Cell<bool>,
+    previous: Cell<Option<&'static Span>>,
+    next: Cell<Option<&'static Span>>,
+}
+
+const _: () = assert!(size_of::<Span>() <= 8 * WORDS_PER_LINE);
+
+impl Span {
+    /// Cuts a run that was taken for a span of `class` into free blocks. It `is_new` unless it
+    /// has been a span since.
+    pub fn new(run: Run, is_new: bool, class: Class, owner: u16) -> &'static Self {
+        let extent = run.extent();
+        debug_assert_eq!(run.pages(), class.span_pages());
+        let blocks = class.span_blocks().min(extent.len / class.size());
+        let is_pristine = is_new && class.size() >= PRISTINE_MIN && contents::is_zero(&run);
+        let header = memory::pointer::<Self>(Region::span_line(run.into_address()));
+        // SAFETY: the line is mapped, and belongs to whoever owns the run's first page.
+        let span = unsafe {
+            header.write(Self {
+                start: extent.start.into(),
+                words: (u64::MAX >> (64 - blocks.div_ceil(64))).into(),
+                bytes: (extent.len as u32).into(),
+                size: (class.size() as u32).into(),
+                reciprocal: class.reciprocal().into(),
+                used: 0.into(),
+                hollow: 0.into(),
+                freed_at: 0.into(),
+                class: class.into(),
+                place: Place::Nowhere.into(),
+                is_pristine: is_pristine.into(),
+                previous: None.into(),
+                next: None.into(),
+            });
+            &*header
+        };
+        for word in 0..blocks.div_ceil(64) {
+            span.word(word).set(u64::MAX >> (64 - (blocks - 64 * word).min(64)));
+        }
+        span.tag_as(owner);
+        span
+    }
+
+    /// Writes the tags of its pages.
+    pub fn tag_as(&self, owner: u16) {
+        for (offset, page) in (self.start.get()..self.extent().end()).step_by(PAGE).enumerate() {
+            // SAFETY: the page is in the span's run.
+            let tag = unsafe { Tag::of(page) };
+            tag.class.store(self.class().index() as u8, Relaxed);
+            tag.offset.store(offset as u8, Relaxed);
+            tag.owner.store(owner, Relaxed);
+        }
+    }
+
+    /// The span of `block`.
+    ///
+    /// # Safety
+    /// The caller holds the lock of its shard.
+    #[inline]
+    pub unsafe fn of(block: &Block) -> &'static Self {
+        // SAFETY: a span with a block in use has its header in place.
+        unsafe { &*memory::pointer(Self::header_of(block)) }
+    }
+
+    /// Starts to fetch the header and the first of the bitmap of the span of `block`.
+    #[inline]
+    pub fn prefetch(block: &Block) {
+        let header = Self::header_of(block);
+        memory::prefetch(header);
+        memory::prefetch(header + SHEET);
+    }
+
+    #[inline]
+    fn header_of(block: &Block) -> usize {
+        Region::span_line(block.address() - usize::from(block.tag().offset.load(Relaxed)) * PAGE)
+    }
+
+    pub fn extent(&self) -> Extent {
+        Extent::new(self.start.get(), self.bytes.get() as usize)
+    }
+
+    #[inline]
+    fn word(&self, index: usize) -> &Cell<u64> {
+        let line = core::ptr::from_ref(self).addr() + (1 + index / WORDS_PER_LINE) * SHEET;
+        // SAFETY: the span's lines in every sheet are mapped and its own, and hold any `u64`.
+        unsafe { &*memory::pointer(line + index % WORDS_PER_LINE * 8) }
+    }
+
+    #[inline]
+    pub fn class(&self) -> Class {
+        self.class.get()
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size.get() as usize
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.words.get() == 0
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.used.get() == 0
+    }
+
+    /// The bytes of its blocks that are not free.
+    #[inline]
+    pub fn used_bytes(&self) -> usize {
+        self.used.get() as usize * self.size()
+    }
+
+    /// The rest of its bytes.
+    #[inline]
+    pub fn free_bytes(&self) -> usize {
+        self.bytes.get() as usize - self.used_bytes()
+    }
+
+    /// Moves the lowest free blocks into `batch`, and returns their bytes.
+    #[inline]
+    pub fn take(&self, batch: &mut Batch) -> usize {
+        let (size, mut words, room) = (self.size(), self.words.get(), batch.room());
+        while words != 0 && batch.room() > 0 {
+            let index = words.trailing_zeros() as usize;
+            let (first, mut free) = (self.start.get() + 64 * index * size, self.word(index).get());
+            while free != 0 && batch.room() > 0 {
+                // SAFETY: the block was free, and its bit is cleared next.
+                batch.push(unsafe {
+                    Block::from_address(first + free.trailing_zeros() as usize * size)
+                });
+                free &= free - 1;
+            }
+            self.word(index).set(free);
+            words &= words - u64::from(free == 0);
+        }
+        self.words.set(words);
+        self.used.set(self.used.get() + (room - batch.room()) as u32);
+        self.check();
+        (room - batch.room()) * size
+    }
+
+    /// Frees the next blocks of `batch` for as long as they lie in this span, and returns their bytes.
+    #[inline]
+    pub fn put(&self, batch: &mut Batch) -> usize {
+        let (start, bytes) = (self.start.get(), self.bytes.get() as usize);
+        let (reciprocal, mut words, mut count) =
+            (self.reciprocal.get() as usize, self.words.get(), 0);
+        while let Some(block) = batch.pop_if(|address| address.wrapping_sub(start) < bytes) {
+            let offset = block.into_address() - start;
+            let number = (offset * reciprocal) >> 32;
+            let (word, bit) = (self.word(number / 64), 1 << (number % 64));
+            debug_assert_eq!(number * self.size(), offset, "not the start of a block");
+            if cfg!(any(debug_assertions, feature = "internal-capi")) && word.get() & bit != 0 {
+                stderr::double_free(start + offset);
+            }
+            word.set(word.get() | bit);
+            words |= 1_u64.wrapping_shl((number / 64) as u32);
+            count += 1;
+        }
+        self.words.set(words);
+        self.used.set(self.used.get() - count as u32);
+        self.is_pristine.set(false);
+        self.check();
+        count * self.size()
+    }
+
+    /// A bit for each of its `unit`s of bytes that no block in use overlaps. There are 128 at most.
+    pub fn free_units(&self, unit: usize) -> u128 {
+        let (size, blocks) = (self.size(), self.class().span_blocks());
+        let is_free = |number: usize| self.word(number / 64).get() >> (number % 64) & 1 == 1;
+        let is_vacant = |index: &usize| {
+            (index * unit / size..blocks.min(((index + 1) * unit).div_ceil(size))).all(is_free)
+        };
+        (0..self.bytes.get() as usize / unit)
+            .filter(is_vacant)
+            .fold(0, |units, index| units | 1 << index)
+    }
+
+    /// Ends an empty span.
+    ///
+    /// # Safety
+    /// It is on no list, and is not used again.
+    pub unsafe fn dissolve(&self) -> Run {
+        debug_assert!(self.is_empty());
+        // SAFETY: the span owned these pages, and none of its blocks is in use.
+        unsafe { Run::from_parts(self.start.get(), self.class().span_pages()) }
+    }
+
+    #[inline]
+    fn check(&self) {
+        if cfg!(debug_assertions) {
+            let (blocks, mut free) = (self.class().span_blocks(), 0);
+            for index in 0..blocks.div_ceil(64) {
+                assert_eq!(self.words.get() >> index & 1 == 1, self.word(index).get() != 0);
+                free += self.word(index).get().count_ones();
+            }
+            assert_eq!((free + self.used.get()) as usize, blocks);
+        }
+    }
+}
+
+/// The spans of one class that have a free block. New ones join at the back, and so gather more
+/// free blocks, or empty altogether, before their turn comes.
+#[derive(Default)]
+pub struct SpanList {
+    first: Option<&'static Span>,
+    last: Option<&'static Span>,
+    len: usize,
+}
+
+// SAFETY: a list and its spans are only used under their shard's lock.
+unsafe impl Send for SpanList {}
+
+impl SpanList {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn first(&self) -> Option<&'static Span> {
+        self.first
+    }
+
+    #[inline]
+    pub fn last(&self) -> Option<&'static Span> {
+        self.last
+    }
+
+    #[inline]
+    pub fn push(&mut self, span: &'static Span) {
+        self.len += 1;
+        span.previous.set(self.last);
+        span.next.set(None);
+        match self.last.replace(span) {
+            Some(last) => last.next.set(Some(span)),
+            None => self.first = Some(span),
+        }
+    }
+
+    #[inline]
+    pub fn remove(&mut self, span: &Span) {
+        self.len -= 1;
+        let (previous, next) = (span.previous.get(), span.next.get());
+        match previous {
+            Some(previous) => previous.next.set(next),
+            None => self.first = next,
+        }
+        match next {
+            Some(next) => next.previous.set(previous),
+            None => self.last = previous,
+        }
+    }
+}

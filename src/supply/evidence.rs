@@ -1,0 +1,294 @@
+//! Learns how densely each band's blocks are written, and backs fresh memory accordingly.
+//!
+//! The arithmetic is in `policy::habit`. Here samples are cut, and the kernel is asked about them. A
+//! sample is looked at when its band next asks for a run, so this needs no helper.
+
+use crate::cache::quota;
+use crate::pages::region::Region;
+use crate::pages::want::{Purpose, Source, Taken, Want};
+use crate::pages::{Run, contents};
+use crate::policy::backing::{self, Backing, Situation};
+use crate::policy::band::Band;
+use crate::policy::credit::{Credit, is_dense, spread};
+use crate::policy::habit::{Habit, Sample};
+use crate::policy::units::{KIB, MIB};
+use crate::process::helper_state::HELPER;
+use crate::process::settings::settings;
+use crate::process::{budget, fallback, huge_pages};
+use crate::report::Fallback;
+use crate::sys::lock::Lock;
+use crate::sys::memory::Extent;
+use crate::sys::pagemap::Pagemap;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU8, AtomicUsize};
+
+/// A few of the kernel's pages tell a filled block from one that has a byte here and there.
+const WINDOW: usize = 16 * KIB;
+
+/// A block is judged by so many stretches of it, of this length at most.
+const PROBES: usize = 16;
+const PROBE: usize = 128 * KIB;
+
+/// So much memory on small pages is worth the helper's survey, in a heap of twice as much.
+const WORTH_A_SURVEY: usize = 8 * MIB;
+
+pub(super) struct Evidence {
+    habits: [Habit; Band::COUNT],
+    /// The bands' debts together have the same limit as each one's.
+    heap: Credit,
+    windows: usize,
+}
+
+pub(super) static EVIDENCE: Lock<Evidence> =
+    Lock::new(Evidence { habits: [Habit::UNKNOWN; _], heap: Credit::NONE, windows: 0 });
+
+/// What requests need to know of a band without the lock.
+struct Summary {
+    flags: AtomicU8,
+    credit: AtomicUsize,
+    reused: AtomicUsize,
+    reuse_sample_at: AtomicUsize,
+}
+
+const DENSE: u8 = 1;
+const THIN: u8 = 2;
+const AWAITS_VERDICT: u8 = 4;
+
+// SAFETY: it is made of atomics.
+static SUMMARIES: [Summary; Band::COUNT] = unsafe { core::mem::zeroed() };
+static HEAP_CREDIT: AtomicUsize = AtomicUsize::new(0);
+
+/// What this process has added to the heap since its latest trim, and is believed to have written.
+static WRITTEN: AtomicUsize = AtomicUsize::new(0);
+
+/// The bytes that have been handed out on small pages since the latest survey began.
+static UNSURVEYED: AtomicUsize = AtomicUsize::new(0);
+
+fn has(band: Band, flag: u8) -> bool {
+    SUMMARIES[band.index()].flags.load(Relaxed) & flag != 0
+}
+
+fn is_learning() -> bool {
+    settings().options.prefault.is_none()
+}
+
+/// Whether the band's blocks are known to be written in full.
+pub fn is_known_dense(band: Band) -> bool {
+    has(band, DENSE)
+}
+
+pub fn is_known_thin(band: Band) -> bool {
+    has(band, THIN)
+}
+
+/// How many more bytes of `band` may be bet on.
+pub(super) fn credit(band: Band) -> usize {
+    match band {
+        Band::NONE => 0,
+        _ if band == Band::PACKED || !is_learning() => usize::MAX,
+        _ => SUMMARIES[band.index()].credit.load(Relaxed).min(HEAP_CREDIT.load(Relaxed)),
+    }
+}
+
+/// Makes the heap earn its huge pages anew: after a trim, and in a forked child.
+pub fn start_small() {
+    WRITTEN.store(0, Relaxed);
+    UNSURVEYED.store(0, Relaxed);
+}
+
+/// How fresh pages for `want` are to be backed, if the system `has_room`.
+pub(super) fn backing_for(want: &Want, has_room: bool) -> Backing {
+    let (bytes, settings) = (want.pages.bytes(), settings());
+    let situation = Situation {
+        bytes,
+        credit: credit(want.band),
+        written: WRITTEN.load(Relaxed).min(budget::charged()) + bytes,
+        forced: settings.options.prefault.filter(|_| want.band != Band::NONE),
+        is_packed: want.is_packed(),
+        must_place: settings.plan.has_choice(),
+        has_room,
+    };
+    backing::decide(situation, huge_pages::are_available)
+}
+
+impl Evidence {
+    fn publish(&self, band: Band) {
+        let (habit, summary) = (&self.habits[band.index()], &SUMMARIES[band.index()]);
+        let flags = [
+            (habit.credit.is_open(), DENSE),
+            (habit.is_thin, THIN),
+            (habit.awaits_verdict(), AWAITS_VERDICT),
+        ];
+        summary
+            .flags
+            .store(flags.into_iter().map(|(holds, flag)| u8::from(holds) * flag).sum(), Relaxed);
+        summary.credit.store(habit.credit.left(), Relaxed);
+        summary.reuse_sample_at.store(habit.reuse_sample_at(), Relaxed);
+        HEAP_CREDIT.store(self.heap.left(), Relaxed);
+    }
+}
+
+/// Looks at the sample of the band of `want`, if it is time for that.
+#[inline]
+pub(super) fn review(want: &Want) {
+    #[cold]
+    fn look(band: Band, sample: &Sample) {
+        let pagemap = open_pagemap(band);
+        let parts = sample.parts().iter().map(|part| Extent::between(part.start, part.end));
+        let is_dense = pagemap.is_some_and(|pagemap| are_dense(&pagemap, parts));
+        // Each other thread may ask twice before the one with the sample has written it.
+        let patience = 1 + 2 * quota::threads().min(64);
+        let mut evidence = EVIDENCE.lock();
+        let verdict = evidence.habits[band.index()].judge(sample, is_dense, patience);
+        match (verdict, sample.stands_for) {
+            (Some(true), owed) => {
+                evidence.heap.confirm(sample.bytes(), owed.map_or(usize::MAX, |[_, heap]| heap))
+            }
+            // One band's change of habit is likely to be the others' too.
+            (Some(false), Some(_)) => evidence.heap = Credit::NONE,
+            _ => {}
+        }
+        evidence.publish(band);
+        drop(evidence);
+        match (verdict, sample.stands_for, sample.parts()) {
+            (Some(true), Some(_), [window]) => {
+                // SAFETY: a window is cut in a region.
+                contents::close_window(
+                    unsafe { Region::of(window.start) },
+                    Extent::between(window.start, window.end),
+                );
+                call_for_survey(2 * MIB);
+            }
+            (Some(true), ..) => _ = WRITTEN.fetch_add(sample.bytes(), Relaxed),
+            _ => {}
+        }
+    }
+
+    if has(want.band, AWAITS_VERDICT) {
+        let due = EVIDENCE.lock().habits[want.band.index()].due(want.bytes);
+        due.inspect(|sample| look(want.band, sample));
+    }
+}
+
+/// The kernel's account, if it is good enough for blocks of `band`.
+pub fn open_pagemap(band: Band) -> Option<Pagemap> {
+    let pagemap = Pagemap::open();
+    fallback::note(Fallback::NoEvidence, pagemap.is_none());
+    pagemap.filter(|pagemap| pagemap.is_exact() || !band.is_zeroed())
+}
+
+/// Stretches that are spread over `extent`. They are all of it if it is short.
+fn probes(extent: Extent) -> impl Iterator<Item = Extent> + Clone {
+    let count = extent.len.div_ceil(PROBE).min(PROBES);
+    (0..count).map(move |index| {
+        let part = Extent::between(
+            extent.start + extent.len / count * index,
+            extent.start + extent.len / count * (index + 1),
+        );
+        let len = part.len.min(PROBE);
+        Extent::new(part.start + spread(count - 1 - index, part.len - len + 1), len)
+    })
+}
+
+fn are_dense(pagemap: &Pagemap, extents: impl Iterator<Item = Extent> + Clone) -> bool {
+    let mut probes = extents.flat_map(probes);
+    let all: usize = probes.clone().map(|probe| probe.len).sum();
+    let mut unwritten = 0;
+    probes.all(|probe| {
+        unwritten += probe.len - pagemap.written(probe);
+        is_dense(all - unwritten, all)
+    })
+}
+
+/// Whether the kernel says that less than an eighth of `extent` has been written.
+pub(super) fn is_barely_written(extent: Extent) -> bool {
+    let (all, mut written) = (probes(extent).map(|probe| probe.len).sum::<usize>(), 0);
+    Pagemap::open().is_some_and(|pagemap| {
+        probes(extent).all(|probe| {
+            written += pagemap.written(probe);
+            written < all / 8
+        })
+    })
+}
+
+/// Enters a run that is about to be handed out in the books, and makes it a sample if one is due.
+pub(super) fn note(want: &Want, Taken { run, source, patched }: &Taken) {
+    let band = want.band;
+    match *source {
+        Source::Bet(bytes) | Source::Thin(bytes) if credit(band) > 0 => {
+            _ = WRITTEN.fetch_add(bytes, Relaxed)
+        }
+        _ => {}
+    }
+    match *source {
+        Source::Thin(bytes) => call_for_survey(bytes),
+        _ if *patched > 0 => call_for_survey(*patched),
+        _ => {}
+    }
+    if !band.needs_evidence() || !is_learning() {
+        return;
+    }
+    let summary = &SUMMARIES[band.index()];
+    match *source {
+        Source::Thin(bytes) if bytes >= want.bytes && !has(band, AWAITS_VERDICT) => {
+            let (mut evidence, start) = (EVIDENCE.lock(), run.extent().start);
+            evidence.habits[band.index()].offer(start..start + want.bytes);
+            evidence.publish(band);
+        }
+        Source::Bet(bytes) => sample_if(band, run, bytes.min(want.bytes), |habit, heap| {
+            habit.credit.owed += bytes;
+            heap.owed += bytes;
+            habit.credit.wants_proof() || heap.wants_proof()
+        }),
+        Source::Reused if want.purpose == Purpose::Block && !has(band, THIN) => {
+            let reused = summary.reused.fetch_add(want.bytes, Relaxed) + want.bytes;
+            if reused >= summary.reuse_sample_at.load(Relaxed) {
+                sample_if(band, run, want.bytes, |habit, _| habit.is_reuse_sample_due(reused));
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Cuts a window in the first `bytes` of `run` if the band has no sample, and one `is_due`.
+fn sample_if(
+    band: Band,
+    run: &Run,
+    bytes: usize,
+    is_due: impl FnOnce(&mut Habit, &mut Credit) -> bool,
+) {
+    let len = WINDOW.max(settings().page_size);
+    let usable = Extent::new(run.extent().start, bytes).shrunk_to(len);
+    let mut guard = EVIDENCE.lock();
+    let Evidence { habits, heap, windows } = &mut *guard;
+    let habit = &mut habits[band.index()];
+    let window = (is_due(habit, heap) && !habit.awaits_verdict() && usable.len > 0).then(|| {
+        let window = Extent::new(usable.start + spread(*windows, usable.len / len) * len, len);
+        *windows += 1;
+        habit.watch(window.start..window.end(), heap.owed);
+        window
+    });
+    guard.publish(band);
+    drop(guard);
+    // Locked or pooled pages can't be cut, and are resident whatever the program does.
+    window.inspect(|&window| _ = contents::cut_window(run, window));
+}
+
+/// Notes that `bytes` lie on small pages that may deserve huge ones.
+pub(super) fn call_for_survey(bytes: usize) {
+    if UNSURVEYED.fetch_add(bytes, Relaxed) + bytes >= WORTH_A_SURVEY && is_survey_wanted() {
+        HELPER.wake();
+    }
+}
+
+pub fn is_survey_wanted() -> bool {
+    UNSURVEYED.load(Relaxed) >= WORTH_A_SURVEY
+        && budget::charged() >= 2 * WORTH_A_SURVEY
+        && settings().options.prefault != Some(false)
+        && huge_pages::are_allowed()
+}
+
+/// Takes the call for a survey, if there is one.
+pub fn take_survey_call() -> bool {
+    is_survey_wanted() && UNSURVEYED.swap(0, Relaxed) > 0
+}

@@ -1,0 +1,270 @@
+//! Large blocks: hits in a thread's chunk slots, and otherwise runs and direct mappings.
+
+use super::evidence;
+use super::obtain::{self, Reach, insist, obtain};
+use super::reclaim::{Level, reclaim};
+use crate::cache::{Cache, life};
+use crate::pages::direct::Direct;
+use crate::pages::want::{Purpose, Want};
+use crate::pages::{Arena, Run, contents, mapping, purge};
+use crate::policy::band::Band;
+use crate::policy::units::{
+    CHUNK_MAX, HUGE_ALIGNED_MIN, HUGE_PAGE, MIB, PAGE, PREAMBLE, Pages, RUN_MAX,
+};
+use crate::process::helper_state::HELPER;
+use crate::process::settings::{self, settings};
+use crate::process::{budget, huge_pages};
+use crate::sys::memory::Extent;
+use core::alloc::Layout;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// Who asks for a block.
+#[derive(Clone, Copy)]
+pub struct Requester {
+    pub(super) arena: &'static Arena,
+    pub(super) cache: Option<&'static Cache>,
+    pub(super) reach: Reach,
+}
+
+impl Requester {
+    pub fn this_thread() -> Option<Self> {
+        let cache = life::for_allocating();
+        Some(Self {
+            arena: cache.map_or_else(Arena::current, Cache::arena)?,
+            cache,
+            reach: Reach::Nearest,
+        })
+    }
+
+    /// Someone who wants this arena and no other.
+    #[cfg(feature = "allocator-api2")]
+    pub fn bound_to(arena: &'static Arena) -> Self {
+        Self { arena, cache: None, reach: Reach::Here }
+    }
+}
+
+/// A large block. Whoever has the value owns it.
+pub enum Large {
+    Run(Run),
+    Direct(Direct),
+}
+
+impl Large {
+    /// Takes ownership of a block.
+    ///
+    /// # Safety
+    /// The block is large, was allocated with `layout`, and is the caller's.
+    #[inline]
+    pub unsafe fn from_parts(address: usize, layout: Layout) -> Self {
+        // SAFETY: as the caller promises, and what is no direct mapping is a run of this length.
+        unsafe {
+            match (!is_chunk(layout)).then(|| Direct::at(address)).flatten() {
+                Some(direct) => Self::Direct(direct),
+                None => Self::Run(Run::from_parts(address, pages_for(layout.size()))),
+            }
+        }
+    }
+
+    pub fn extent(&self) -> Extent {
+        match self {
+            Self::Run(run) => run.extent(),
+            Self::Direct(direct) => direct.extent(),
+        }
+    }
+
+    pub fn address(&self) -> usize {
+        self.extent().start
+    }
+
+    /// Frees it without a cache.
+    pub fn free(self) {
+        match self {
+            Self::Direct(direct) => direct.free(),
+            Self::Run(run) => {
+                if let Some(here) = Arena::current().filter(|here| !here.owns(run.region())) {
+                    here.counters.cross_node_frees.fetch_add(1, Relaxed);
+                }
+                let length = run.pages();
+                give_up(run, length);
+            }
+        }
+    }
+}
+
+/// The length of the run that holds a block of `size` bytes.
+#[inline]
+pub fn pages_for(size: usize) -> Pages {
+    Pages::holding(if size < HUGE_ALIGNED_MIN { size } else { size.next_multiple_of(HUGE_PAGE) })
+}
+
+/// The request for a block of `band`. One whose alignment leaves gaps is of none.
+pub(super) fn want_for(layout: Layout, band: Band) -> Want {
+    let unit = if layout.size() < HUGE_ALIGNED_MIN { PAGE } else { HUGE_PAGE };
+    let has_gaps = layout.align() > PAGE
+        && layout.size().next_multiple_of(layout.align()) - layout.size() > layout.size() / 8;
+    let mut want =
+        Want::new(layout.size(), Purpose::Block, if has_gaps { Band::NONE } else { band });
+    (want.pages, want.align) = (pages_for(layout.size()), layout.align().max(unit) / PAGE);
+    want
+}
+
+/// Whether a region can hold a block. Its pages are numbered from the end of its preamble, and so
+/// tell nothing of a greater alignment.
+pub(super) fn fits_a_region(layout: Layout) -> bool {
+    layout.align() <= PREAMBLE && layout.size() + layout.align() <= RUN_MAX
+}
+
+/// Whether a large block is cached by threads. Such a block is never a direct mapping.
+#[inline]
+pub fn is_chunk(layout: Layout) -> bool {
+    (1..=CHUNK_MAX).contains(&layout.size()) && layout.align() <= PAGE
+}
+
+/// Takes a chunk from this thread's slots.
+#[inline]
+pub fn take(layout: Layout) -> Option<Run> {
+    let cache = life::current();
+    (!life::has_moved(cache)).then(|| take_chunk(cache, layout)).flatten()
+}
+
+/// The same, if that can be done without asking which node the thread is on.
+#[inline]
+pub fn take_nearby(layout: Layout) -> Option<Run> {
+    let cache = life::current();
+    (!cache.roams.load(Relaxed)).then(|| take_chunk(cache, layout)).flatten()
+}
+
+#[inline]
+fn take_chunk(cache: &Cache, layout: Layout) -> Option<Run> {
+    let wanted = is_chunk(layout).then(|| layout.size().div_ceil(PAGE))?;
+    cache.slots.take(|_, pages| pages == wanted).inspect(|_| cache.chunk_hits.add(1))
+}
+
+/// Puts a chunk of this thread's own node in a slot, if one is open to it. Says whether it did.
+///
+/// # Safety
+/// As for [`Large::from_parts`]. After `false` the block is still the caller's.
+#[inline]
+pub unsafe fn put(address: usize, layout: Layout) -> bool {
+    let cache = life::current();
+    is_chunk(layout) && {
+        // SAFETY: a chunk is a run of this length.
+        let chunk = unsafe { Run::from_parts(address, Pages(layout.size().div_ceil(PAGE))) };
+        cache.arena().is_some_and(|arena| arena.owns(chunk.region()))
+            && cache.slots.put(chunk).is_ok()
+    }
+}
+
+/// Frees a block that [`put`] has declined.
+pub fn free(block: Large, layout: Layout) {
+    let cache = life::current();
+    match block {
+        Large::Run(run)
+            if is_chunk(layout) && cache.arena().is_some_and(|it| it.owns(run.region())) =>
+        {
+            park(cache, run)
+        }
+        block => block.free(),
+    }
+}
+
+/// Keeps a chunk of the cache's own arena in a slot, or frees it.
+pub(super) fn park(cache: &Cache, chunk: Run) {
+    let length = chunk.pages();
+    let is_admitted = cache.slots.admit(length);
+    cache.slots.put(chunk).unwrap_or_else(|chunk| give_up(chunk, length));
+    if is_admitted {
+        HELPER.note_free(cache.slots.reach());
+    }
+}
+
+/// After a miss: frees the chunks that did not fit, so that they coalesce, and opens a slot.
+pub(super) fn note_miss(cache: &Cache) {
+    cache.chunk_misses.add(1);
+    cache.release_chunks();
+    if cache.slots.open_one() {
+        HELPER.note_free(cache.slots.reach());
+    }
+}
+
+/// Frees a run that is all or the end of a block of `length`.
+pub(super) fn give_up(run: Run, length: Pages) {
+    let bytes = run.pages().bytes();
+    if length.bytes() <= CHUNK_MAX {
+        run.release();
+    } else if settings::mappings_are_locked() {
+        purge::release_now(run);
+    } else {
+        // glibc would unmap it. It stays only if it is in RAM, and on its node.
+        contents::shed(&run);
+        let (extent, site) = (run.extent(), run.region().account.site);
+        let is_astray = |address| settings().plan.is_astray(address, site);
+        match evidence::is_barely_written(extent)
+            || [extent.start, extent.end() - 1].into_iter().any(is_astray)
+        {
+            true => purge::release_now(run),
+            false => run.release(),
+        }
+    }
+    if budget::memory_is_low() {
+        relieve_soon(bytes);
+    }
+}
+
+/// Near a limit, gives back what the system needs, once enough has been freed to be worth asking.
+#[cold]
+fn relieve_soon(freed: usize) {
+    /// Asking takes tens of microseconds, far less than writing this much did.
+    const WORTH_ASKING: usize = 16 * MIB;
+    static UNCHECKED: AtomicUsize = AtomicUsize::new(0);
+    if UNCHECKED.fetch_add(freed, Relaxed) + freed >= WORTH_ASKING {
+        UNCHECKED.store(0, Relaxed);
+        reclaim(Level::Short, budget::read_headroom().to_keep.min(0).unsigned_abs());
+    }
+}
+
+/// Allocates a large block from an arena, which knows which of its pages hold zeroes. A slot does
+/// not, so zeroed blocks always come this way.
+pub fn allocate(requester: Requester, layout: Layout, is_zeroed: bool) -> Option<Large> {
+    allocate_in_band(requester, layout, is_zeroed, Band::of(layout.size(), is_zeroed))
+}
+
+pub(super) fn allocate_in_band(
+    requester: Requester,
+    layout: Layout,
+    is_zeroed: bool,
+    band: Band,
+) -> Option<Large> {
+    let Requester { arena, cache, reach } = requester;
+    if !fits_a_region(layout) {
+        return map_direct(arena, layout, is_zeroed, 0).map(Large::Direct);
+    }
+    cache.filter(|_| is_chunk(layout)).map(note_miss);
+    let mut want = want_for(layout, band);
+    want.is_zeroed = is_zeroed;
+    obtain(arena, &want, reach).ok().map(Large::Run)
+}
+
+/// Maps a block that no region could hold. The caller sees to the charge for `paid` of its bytes.
+pub(super) fn map_direct(
+    arena: &'static Arena,
+    layout: Layout,
+    is_zeroed: bool,
+    paid: usize,
+) -> Option<Direct> {
+    // Mapping comes first, so that a request that is bound to fail does not cost the free pages.
+    let direct =
+        insist(layout.size() - paid, || Direct::map(arena, layout, is_zeroed, paid)).ok()?;
+    obtain::make_room_on(arena, layout.size());
+    back(&direct, layout.size());
+    Some(direct)
+}
+
+/// Advises a direct mapping that has grown by `bytes`. Its evidence can come only from a survey.
+pub(super) fn back(direct: &Direct, bytes: usize) {
+    let is_forced = settings().options.prefault == Some(true);
+    match obtain::make_room(bytes) && is_forced && huge_pages::are_available() {
+        true => mapping::advise(direct.extent(), true),
+        false => evidence::call_for_survey(bytes),
+    }
+}

@@ -1,0 +1,29 @@
+//! The slow paths: what happens when a thread's cache can't serve a call.
+//!
+//! [`small`] refills and flushes bins, [`large`] deals in runs, and [`resize`] in `realloc`. They get
+//! pages through `obtain`, which backs fresh ones by the [`evidence`] on how the program writes.
+//! [`reserve`] and the helper's [`stock`] prefault ahead, and [`reclaim()`] takes memory back.
+
+#![allow(unsafe_code)]
+
+pub mod evidence;
+pub mod large;
+mod obtain;
+mod reclaim;
+mod reserve;
+pub mod resize;
+pub mod small;
+pub mod stock;
+
+#[cfg(any(feature = "allocator-api2", feature = "profile"))]
+pub use obtain::Reach;
+pub use reclaim::{Level, pending, reclaim};
+pub use reserve::reserve;
+
+use crate::sys::lock::Hold;
+
+/// Visits every lock of this layer.
+pub fn each_lock(mut visit: impl FnMut(&'static dyn Hold)) {
+    visit(&stock::STOCKING);
+    visit(&evidence::EVIDENCE);
+}

@@ -1,0 +1,205 @@
+//! Where a run comes from.
+//!
+//! In order: resident pages, what other threads hold idle, fresh pages on the node, fresh pages on
+//! the nearest node with room, and at a limit whatever can be freed anywhere.
+
+use super::reclaim::{Level, reclaim};
+use super::{evidence, stock};
+use crate::cache::life;
+use crate::pages::region::Kind;
+use crate::pages::want::{Purpose, Source, Taken, Want};
+use crate::pages::{Arena, Run, contents};
+use crate::policy::backing::Backing;
+use crate::policy::units::{CHUNK_MAX, MIB, PAGE};
+use crate::process::budget::{self, Shortage};
+use crate::process::settings::{self, settings};
+use crate::spans::{Shard, Shards};
+use core::sync::atomic::Ordering::Relaxed;
+
+/// A heap up to this size makes no bets, and is not worth asking the system about.
+const TOO_SMALL_TO_ASK: usize = 2 * MIB;
+
+/// How far a request may go.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Reach {
+    /// To this arena, without emptying every cache, since the caller can do without.
+    Easy,
+    /// To this arena.
+    Here,
+    /// To the nearest arena whose node has room.
+    Nearest,
+}
+
+/// Gets a run. The caller holds no lock.
+pub fn obtain(arena: &'static Arena, want: &Want, reach: Reach) -> Result<Run, Shortage> {
+    evidence::review(want);
+    let taken = match take_resident(arena, want) {
+        Some(taken) => taken,
+        None if reach == Reach::Easy => grow(arena, want, reach)?,
+        None => {
+            // Only at a limit does it take what is resident whatever the evidence says.
+            let mut is_retry = false;
+            insist(want.pages.bytes(), || {
+                let resident =
+                    core::mem::replace(&mut is_retry, true).then(|| arena.take(want, |_, _| true));
+                resident.flatten().map_or_else(|| grow(arena, want, reach), Ok)
+            })?
+        }
+    };
+    Ok(hand_out(want, taken))
+}
+
+/// Takes a run that is resident already, unless the request is likely to leave it unused.
+pub fn take(arena: &Arena, want: &Want) -> Option<Taken> {
+    arena.take(want, |source, kind| match source {
+        Source::Bet(bytes) => evidence::credit(want.band) >= bytes,
+        Source::Reused => {
+            kind == Kind::Thin || !want.is_packed() || !evidence::is_known_thin(want.band)
+        }
+        Source::Reserved | Source::Thin(_) => true,
+    })
+}
+
+fn take_resident(arena: &'static Arena, want: &Want) -> Option<Taken> {
+    let bytes = want.pages.bytes();
+    let spared = || {
+        // Were spares taken for every new span, threads would be for ever taking each other's. So for
+        // a span they are left alone while they are a small share of the heap.
+        let spare: usize = Shards::in_use(arena).map(|shard| shard.sums().spare).sum();
+        let least = if let Purpose::Span(_) = want.purpose { budget::negligible() } else { 0 };
+        (spare > least).then(|| Shards::in_use(arena).for_each(Shard::release_spares))?;
+        take(arena, want)
+    };
+    take(arena, want).or_else(spared).or_else(|| {
+        // With most of the request free already, one cached block in the middle of those pages would
+        // cost a whole second copy of them.
+        let is_nearly_free = bytes > CHUNK_MAX && arena.total(|totals| &totals.idle) >= bytes / 2;
+        match is_nearly_free {
+            true => reclaim(Level::Caches, 0),
+            false => reclaim(Level::Hoards(arena), bytes),
+        };
+        take(arena, want)
+    })
+}
+
+/// Clears the run if it is to be zeroed, and enters it in the books.
+pub fn hand_out(want: &Want, mut taken: Taken) -> Run {
+    if want.is_zeroed {
+        // glibc writes zeroes to memory that it has in RAM, but maps a larger block afresh.
+        let is_worth_writing = |extent, is_faulted: bool| match want.bytes > CHUNK_MAX {
+            true => {
+                evidence::is_known_dense(want.band) || settings().options.prefault == Some(true)
+            }
+            false => is_faulted || !evidence::is_barely_written(extent),
+        };
+        let written = contents::clear(&taken.run, want.band, is_worth_writing);
+        if written == 0 && matches!(taken.source, Source::Reused | Source::Thin(_)) {
+            taken.source = Source::Thin(want.pages.bytes());
+        }
+    }
+    evidence::note(want, &taken);
+    if let Source::Bet(bytes @ ..=CHUNK_MAX) = taken.source
+        && want.bytes <= CHUNK_MAX
+        && want.is_packed()
+        && let Some(arena) = Arena::of(taken.run.region())
+    {
+        stock::note_demand(arena, bytes);
+    }
+    taken.run
+}
+
+fn grow(home: &'static Arena, want: &Want, reach: Reach) -> Result<Taken, Shortage> {
+    let bytes = want.pages.bytes();
+    // Mapping would come before the charge that is bound to fail.
+    if settings().options.limit.is_some_and(|limit| bytes > limit) {
+        return Err(Shortage::Limit);
+    }
+    if make_room_on(home, bytes) {
+        return grow_in(home, want);
+    }
+    let spill_to = |arena: &'static Arena| {
+        take(arena, want)
+            .map(Ok)
+            .or_else(|| make_room_on(arena, bytes).then(|| grow_in(arena, want)))
+    };
+    match (reach == Reach::Nearest).then(|| home.neighbours().find_map(spill_to)).flatten() {
+        Some(result) => result.inspect(|_| _ = home.counters.spills.fetch_add(1, Relaxed)),
+        // The caller has a plainer request to fall back on, which may spill.
+        None if reach == Reach::Easy => Err(Shortage::System),
+        // The kernel may yet find room, or reclaim some.
+        None => home.grow(want, Backing::THIN),
+    }
+}
+
+fn grow_in(arena: &'static Arena, want: &Want) -> Result<Taken, Shortage> {
+    let bytes = want.pages.bytes();
+    let has_room = budget::charged() + bytes < TOO_SMALL_TO_ASK || make_room(bytes);
+    let backing = evidence::backing_for(want, has_room);
+    // Idle pages in the other kind of region can't become part of this run, so as many of them go.
+    let kind = Arena::kind_for(want, backing);
+    let elsewhere = arena.regions().filter(|region| region.kind != kind).map(|region| {
+        region.totals.idle.load(Relaxed).saturating_sub(region.totals.stock.load(Relaxed)) * PAGE
+    });
+    if elsewhere.sum::<usize>() > 8 * MIB + budget::negligible() {
+        reclaim(Level::Beside(arena, kind), bytes);
+    }
+    match arena.grow(want, backing) {
+        // What does not fit as whole huge pages may fit page by page.
+        Err(Shortage::Limit | Shortage::System) if backing != Backing::THIN => {
+            arena.grow(want, Backing::THIN)
+        }
+        result => result,
+    }
+}
+
+/// Gives back free pages that keep `bytes` from fitting on the arena's node, and says whether the
+/// node has room. A large block needs room only for its start: the kernel spills the rest.
+pub fn make_room_on(arena: &'static Arena, bytes: usize) -> bool {
+    let mut headroom = arena.node_headroom_after(bytes);
+    if headroom < 0 {
+        headroom += reclaim(Level::Node(arena), headroom.unsigned_abs()) as isize;
+    }
+    headroom.saturating_add_unsigned(bytes.saturating_sub(CHUNK_MAX)) >= 0
+}
+
+/// Gives back free pages if `bytes` more come near the system's limits, and says whether those leave
+/// room for a bet.
+pub fn make_room(bytes: usize) -> bool {
+    let headroom = budget::headroom_after(bytes);
+    if headroom.to_keep < 0 {
+        reclaim(Level::Short, headroom.to_keep.unsigned_abs());
+    }
+    headroom.to_prefault >= 0
+}
+
+/// Repeats an `attempt` to get `bytes`, emptying every cache and giving back free pages in between,
+/// for as long as that can help.
+pub fn insist<T>(
+    bytes: usize,
+    mut attempt: impl FnMut() -> Result<T, Shortage>,
+) -> Result<T, Shortage> {
+    /// Other threads may take what was freed, so a few rounds are allowed.
+    const ROUNDS: usize = 12;
+    let mut result = attempt();
+    for round in 0..ROUNDS {
+        let purging_helps = match result {
+            Err(Shortage::Limit)
+                if settings().options.limit.is_some_and(|limit| bytes <= limit) =>
+            {
+                true
+            }
+            Err(Shortage::System) => settings::addresses_are_scarce(),
+            _ => break,
+        };
+        if round > 0 && !purging_helps {
+            break;
+        }
+        life::empty_own();
+        let purged = reclaim(Level::Utmost, [0, bytes].get(round).copied().unwrap_or(usize::MAX));
+        result = attempt();
+        if purged == 0 && round > 2 {
+            break;
+        }
+    }
+    result
+}

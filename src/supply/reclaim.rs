@@ -1,0 +1,160 @@
+//! The one way in which memory is taken back: from caches to arenas, and from there to the kernel.
+
+use super::stock;
+use crate::cache::bin::Bin;
+use crate::cache::{Cache, quota, registry, sweep};
+use crate::pages::Arena;
+use crate::pages::purge::{self, Scope};
+use crate::pages::region::Kind;
+use crate::policy::class::Class;
+use crate::policy::units::{HUGE_PAGE, KIB};
+use crate::process::budget;
+use crate::process::settings::{self, settings};
+use crate::spans::{Shard, Shards, home};
+use crate::sys::{clock, sync};
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// How hard to try, from the mildest on.
+#[derive(Clone, Copy)]
+pub enum Level {
+    /// What threads of this arena hold idle, before it grows by the bytes. Nothing goes to the kernel.
+    Hoards(&'static Arena),
+    /// What any thread holds. Nothing goes to the kernel.
+    Caches,
+    /// The arena's idle pages that can't merge with fresh ones of this kind, other than a reserve.
+    Beside(&'static Arena, Kind),
+    /// All the free pages on a node that is full.
+    Node(&'static Arena),
+    /// What has been idle for the decay time.
+    Expired,
+    /// All that decay would take sooner or later.
+    Unreserved,
+    /// Free pages of any kind, and idle caches if those are not enough.
+    Short,
+    /// All that is free, but for the caches of threads that are busy with them.
+    All,
+    /// The same, waiting for those threads, and unmapping too where addresses are scarce.
+    Utmost,
+}
+
+/// Gives back about `bytes` of free memory, or as much as `level` allows, and returns how much it did.
+/// The caller holds no lock. It may be the helper, so it does not count as the owner of any cache.
+pub fn reclaim(level: Level, bytes: usize) -> usize {
+    if Arena::all().next().is_none() {
+        return 0;
+    }
+    match level {
+        Level::Hoards(arena) => {
+            gather_hoards(arena, bytes);
+            0
+        }
+        Level::Caches => {
+            gather(false, |_| true);
+            0
+        }
+        Level::Beside(arena, kind) => {
+            arena.purge(Scope::UNRESERVED, bytes, |region| region.kind != kind)
+        }
+        Level::Node(arena) => arena.purge(Scope::All, bytes, |_| true),
+        Level::Expired => {
+            gather(false, Bin::was_idle);
+            let cutoff = settings().decay.cutoff(clock::millis());
+            cutoff.map_or(0, |cutoff| {
+                purge(Scope::IdleSince(cutoff), bytes) + hollow_loose_spans(cutoff)
+            })
+        }
+        Level::Unreserved => {
+            stock::cancel();
+            gather(false, |_| true);
+            purge(Scope::UNRESERVED, bytes) + hollow_loose_spans(clock::millis())
+        }
+        Level::Short => match purge(Scope::All, bytes) {
+            purged if purged >= bytes => purged,
+            purged => {
+                gather(false, Bin::was_idle);
+                purged + purge(Scope::All, bytes - purged) + hollow_loose_spans(clock::millis())
+            }
+        },
+        Level::All => {
+            stock::cancel();
+            gather(false, |_| true);
+            let purged = purge(Scope::All, bytes);
+            let loose =
+                Shards::everywhere().filter(|shard| purged < bytes && shard.sums().loose > 0);
+            purged + loose.map(|shard| shard.hollow_spans(None)).sum::<usize>()
+        }
+        Level::Utmost => {
+            stock::cancel();
+            gather(true, |_| true);
+            let purged = purge(Scope::All, bytes);
+            if bytes > 0 && settings::addresses_are_scarce() {
+                Arena::all()
+                    .flat_map(Arena::regions)
+                    .for_each(|it| purge::unmap_decommitted(it, 1, true));
+            }
+            purged
+        }
+    }
+}
+
+/// Moves to the arenas every chunk, the bins that `pick` selects, and what the shards hold in hand.
+fn gather(waits: bool, pick: fn(&Bin) -> bool) {
+    sweep::close_slots();
+    sweep::bins(waits, |_, bin, _| pick(bin));
+    Shards::everywhere().for_each(|shard| home::clear_remote(shard, waits));
+    Shards::everywhere().for_each(Shard::release_spares);
+}
+
+fn gather_hoards(arena: &'static Arena, growth: usize) {
+    /// Bytes of growth since bins were last looked at.
+    static GROWN: AtomicUsize = AtomicUsize::new(0);
+    /// A bin with less is not worth its owner's next miss.
+    const WORTH_TAKING: usize = 32 * KIB;
+
+    sweep::chunks(|cache| cache.arena().is_some_and(|home| core::ptr::eq(home, arena)));
+    // Looking at bins takes time in proportion to the threads, so it keeps pace with the heap's size.
+    // A span counts as a quarter of the huge page that it may well make resident.
+    if quota::granted() >= HUGE_PAGE
+        && GROWN.fetch_add(growth.max(HUGE_PAGE / 4), Relaxed) >= budget::negligible()
+    {
+        GROWN.store(0, Relaxed);
+        let is_hoard = |cache: &Cache, bin: &Bin, class: Option<Class>| {
+            cache.bytes_in(bin, class) >= WORTH_TAKING && bin.was_idle()
+        };
+        if sweep::bins(false, is_hoard) {
+            Shards::in_use(arena).for_each(Shard::release_spares);
+        }
+    }
+}
+
+fn purge(scope: Scope, bytes: usize) -> usize {
+    Arena::all().fold(0, |purged, arena| {
+        purged + arena.purge(scope, bytes.saturating_sub(purged), |_| true)
+    })
+}
+
+fn hollow_loose_spans(cutoff: u64) -> usize {
+    let loose = Shards::everywhere().filter(|shard| shard.loose_bytes() > 0);
+    loose.map(|shard| shard.hollow_spans(Some(cutoff))).sum()
+}
+
+/// Whether decay has `enough` bytes to see to, counting what the caches could take in without a word.
+pub fn pending(enough: usize) -> bool {
+    if budget::charged() < enough || settings().decay.is_never() {
+        return false;
+    }
+    let of_shard =
+        |shard: &Shard| shard.sums().spare + shard.loose_bytes() + home::remote_bytes(shard);
+    let bins = if sync::heavy_fence_refused() { 0 } else { quota::granted() / 2 };
+    let regions =
+        Arena::all().flat_map(Arena::regions).filter(|it| it.totals.idle.load(Relaxed) > 0);
+    let mut amounts = core::iter::once(bins)
+        .chain(Shards::everywhere().map(of_shard))
+        .chain(regions.map(|region| Scope::UNRESERVED.bytes_in(region, enough)))
+        .chain(registry::caches().map(|cache| cache.slots.reach()));
+    let mut sum = 0;
+    amounts.any(|bytes| {
+        sum += bytes;
+        sum >= enough
+    })
+}

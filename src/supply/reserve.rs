@@ -1,0 +1,70 @@
+//! `reserve`: prefaulting on the user's word.
+
+use super::obtain::insist;
+use super::reclaim::{Level, reclaim};
+use crate::pages::want::{Purpose, Want};
+use crate::pages::{Arena, contents};
+use crate::policy::backing::Backing;
+use crate::policy::band::Band;
+use crate::policy::units::{GIB, HUGE_PAGE};
+use crate::process::budget::{self, Shortage};
+use crate::process::huge_pages;
+use crate::process::settings::settings;
+
+/// A reserve is made of runs no longer than this, which any new region has room for.
+const PIECE: usize = 8 * GIB;
+
+/// Makes sure that `arena` has `bytes` of resident free pages, which decay will leave alone.
+pub fn reserve(arena: &'static Arena, bytes: usize) -> Result<(), Shortage> {
+    if settings().options.limit.is_some_and(|limit| bytes > limit) {
+        return Err(Shortage::Limit);
+    }
+    // Prefaulting past a limit would end in the OOM killer rather than in an error.
+    if !make_way(arena, bytes) {
+        return Err(Shortage::System);
+    }
+    reserve_in_pieces(arena, bytes)
+}
+
+/// Gives back the free pages that keep a reserve from fitting under the system's limits, and says
+/// whether it fits. Pages that lie scattered are no part of it. Other nodes keep their reserves.
+fn make_way(arena: &'static Arena, bytes: usize) -> bool {
+    let headroom = || usize::try_from(budget::read_headroom().to_keep).unwrap_or(0);
+    let fits = || headroom() >= bytes || arena.longest_idle().bytes() >= bytes;
+    let steps = [Level::Caches, Level::Unreserved];
+    if fits() || steps.into_iter().any(|level| (reclaim(level, usize::MAX), fits()).1) {
+        return true;
+    }
+    let can_fit = headroom() + arena.total(|totals| &totals.idle) >= bytes;
+    if can_fit {
+        reclaim(Level::Node(arena), usize::MAX);
+    }
+    can_fit
+}
+
+fn reserve_in_pieces(arena: &'static Arena, bytes: usize) -> Result<(), Shortage> {
+    if bytes == 0 {
+        return Ok(());
+    }
+    let piece = bytes.min(PIECE);
+    let take = |bytes: usize| {
+        let want = Want::new(bytes, Purpose::Reserve, Band::NONE);
+        // Pages that count as resident may never have been touched.
+        let resident = arena
+            .take(&want, |_, _| true)
+            .map(|it| it.run)
+            .inspect(|run| contents::prefault(run, false));
+        let grow =
+            || arena.grow(&want, Backing::prefaulted(huge_pages::are_allowed())).map(|it| it.run);
+        resident.map_or_else(grow, Ok)
+    };
+    // The extra huge page is for the small blocks that the program allocates between its large ones.
+    let extra = if piece == bytes { HUGE_PAGE } else { 0 };
+    let at_hand = Some(arena.longest_idle().bytes()).filter(|&longest| longest >= piece);
+    let run = take(at_hand.unwrap_or(usize::MAX).min(piece + extra))
+        .or_else(|_| insist(piece, || take(piece)))?;
+    // This piece is held meanwhile, or the next would be the same pages.
+    let rest = reserve_in_pieces(arena, bytes - piece);
+    run.shelve(rest.is_ok());
+    rest
+}

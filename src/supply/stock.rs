@@ -1,0 +1,117 @@
+//! The stock: memory that the helper prefaults ahead of demand, for bands that are known to be dense.
+
+use crate::options::HelperMode;
+use crate::pages::Arena;
+use crate::pages::want::{Purpose, Want};
+use crate::policy::backing::Backing;
+use crate::policy::band::Band;
+use crate::policy::stock::{self, Demand, NOTABLE_DEMAND, SMALLEST_HEAP};
+use crate::process::helper_state::HELPER;
+use crate::process::settings::settings;
+use crate::process::{budget, huge_pages};
+use crate::sys::clock;
+use crate::sys::lock::Lock;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::time::Duration;
+
+/// Arenas beyond so many get no stock.
+const ARENAS: usize = 64;
+
+/// Held while stock is out of the map to be prefaulted.
+pub(super) static STOCKING: Lock<()> = Lock::new(());
+
+/// Earlier demand no longer counts. Changes under the lock.
+static IS_CANCELLED: AtomicBool = AtomicBool::new(false);
+
+/// With one CPU to share, prefaulting ahead would save the workers nothing.
+fn is_worthwhile() -> bool {
+    let settings = settings();
+    budget::charged() >= SMALLEST_HEAP
+        && (settings.cpus != 1 || matches!(settings.options.helper, HelperMode::Dedicated(_)))
+}
+
+/// Notes that `bytes` of fresh, dense memory were handed out.
+pub(super) fn note_demand(arena: &Arena, bytes: usize) {
+    let unseen = arena.demand.fetch_add(bytes, Relaxed) + bytes;
+    arena.request.store(bytes, Relaxed);
+    let is_low = || arena.total(|totals| &totals.stock) < arena.low_mark.load(Relaxed);
+    if (unseen >= NOTABLE_DEMAND || is_low()) && is_worthwhile() {
+        HELPER.wake();
+    }
+}
+
+/// Whether there is demand enough to start a helper for.
+pub fn is_wanted() -> bool {
+    Arena::all().any(|arena| arena.demand.load(Relaxed) >= NOTABLE_DEMAND) && is_worthwhile()
+}
+
+/// Stops the stocking until there is new demand, and waits for a step that is under way.
+pub fn cancel() {
+    let _stocking = STOCKING.lock();
+    Arena::all().for_each(|arena| arena.demand.store(0, Relaxed));
+    IS_CANCELLED.store(true, Relaxed);
+}
+
+/// Keeps the arenas' stocks between their marks.
+pub struct Stockist {
+    demands: [Demand; ARENAS],
+    /// A bit for each arena whose stock has not reached its target since its latest demand.
+    unfinished: u64,
+}
+
+impl Stockist {
+    pub const NEW: Self = Self { demands: [Demand::NONE; _], unfinished: 0 };
+
+    /// Prefaults one step for each arena whose stock is short, after calling `go_to` with it. Says
+    /// whether there was any.
+    pub fn restock(&mut self, mut go_to: impl FnMut(&Arena)) -> bool {
+        for (index, arena) in Arena::all().take(ARENAS).enumerate() {
+            let is_called =
+                |this: &Self| this.unfinished >> index & 1 == 1 || arena.demand.load(Relaxed) > 0;
+            if !is_called(self) || !is_worthwhile() {
+                self.unfinished &= !(1 << index);
+                continue;
+            }
+            go_to(arena);
+            let _stocking = STOCKING.lock();
+            if IS_CANCELLED.swap(false, Relaxed) {
+                *self = Self::NEW;
+            }
+            let is_stocked = is_called(self) && step(arena, &mut self.demands[index]);
+            self.unfinished = self.unfinished & !(1 << index) | u64::from(is_stocked) << index;
+        }
+        self.unfinished != 0
+    }
+}
+
+fn step(arena: &'static Arena, demand: &mut Demand) -> bool {
+    demand.add(arena.demand.swap(0, Relaxed), clock::millis());
+    let request = arena.request.load(Relaxed);
+    let marks = demand.marks(request);
+    arena.low_mark.store(marks.low, Relaxed);
+    // Stock that was made for smaller requests may be in pieces too short for the present ones.
+    let is_short = arena.total(|totals| &totals.stock) + marks.step / 2 < marks.target
+        || (marks.target > 0 && arena.longest_idle().bytes() < request);
+    let prefault = || {
+        let want = Want::new(marks.step, Purpose::Stock, Band::NONE);
+        arena.grow(&want, Backing::prefaulted(huge_pages::are_available()))
+    };
+    is_short
+        && has_room(arena, marks.step, marks.target)
+        && prefault().map(|it| it.run.shelve(false)).is_ok()
+}
+
+/// Whether a step, and then a whole stock more, stay clear of every limit.
+fn has_room(arena: &Arena, step: usize, target: usize) -> bool {
+    budget::remaining() > step + 2 * target
+        && budget::headroom_after(step).to_prefault > target as isize
+        && arena.node_headroom_after(step) > target as isize
+}
+
+/// How long to wait before restocking, if a worker has just called for that.
+pub fn head_start() -> Option<Duration> {
+    let called = Arena::all().filter(|arena| arena.demand.load(Relaxed) > 0);
+    called
+        .map(|arena| stock::head_start(arena.request.load(Relaxed), arena.total(|it| &it.stock)))
+        .min()?
+}
