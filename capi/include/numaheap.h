@@ -44,6 +44,7 @@ typedef struct numaheap_stats_t {
     uint64_t purges;                /* How many times memory was given back. */
     uint64_t spills;                /* Requests that went to another node as their own was full. */
     uint64_t cross_node_frees;      /* Blocks freed by a thread on another node than theirs. */
+    uint64_t prefaulted_unused;     /* Bytes prefaulted, or in a huge page, that went back unused. */
 } numaheap_stats_t;
 
 /* Reads the figures of the whole heap: numaheap_stats(&stats, sizeof stats). Returns 0. */

@@ -13,7 +13,7 @@ macro_rules! figures {
     ($stats:expr) => {
         figures!($stats; live resident peak cached idle stock small_hits small_misses chunk_hits
             chunk_misses prefaulted_by_workers prefaulted_by_helper purged purges spills
-            cross_node_frees)
+            cross_node_frees prefaulted_unused)
     };
     ($stats:expr; $($field:ident)+) => {
         [$($stats.$field as u64),+]

@@ -76,6 +76,8 @@ pub unsafe fn forbid(extent: Extent) -> Result<(), Errno> {
 }
 
 /// Runs `spawn` with every signal blocked, so that a thread which it starts takes none.
+///
+/// The C library's own stay open: `setuid` sends one to each of its threads, and waits for them.
 pub fn without_signals<R>(spawn: impl FnOnce() -> R) -> R {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is initialised by the first call that gets it.

@@ -2,7 +2,7 @@
 
 use crate::device::Driver;
 use crate::support::*;
-use numaheap::pinned::PinnedPool;
+use numaheap::pinned::{ErrorKind, PinnedPool};
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -106,5 +106,42 @@ fn every_pool_yields_in_a_shortage_even_its_reserve() {
         set_available(100);
         eventually(|| [locked(), driver.pinned()] == [2 * MIB; 2]);
         driver.assert_sound();
+    });
+}
+
+#[test]
+fn a_pool_has_a_thread_only_while_it_has_free_memory() {
+    let Some(_turn) = may_lock(2 * MIB) else { return };
+    let threads = || {
+        let name = |task: fs::DirEntry| fs::read_to_string(task.path().join("comm")).ok();
+        let names = fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
+        names.filter(|name| name == "numaheap-pin\n").count()
+    };
+    in_child(|| {
+        let pool = PinnedPool::builder().build().unwrap();
+        drop(pool.alloc(2 * MIB));
+        eventually(|| threads() == 1);
+        // SAFETY: this changes nothing, but the C library waits for each thread to do it.
+        assert_eq!(unsafe { libc::setuid(libc::getuid()) }, 0);
+        let all = pool.alloc(2 * MIB).unwrap();
+        eventually(|| threads() == 0);
+        drop(all);
+        eventually(|| threads() == 1);
+        pool.trim();
+        eventually(|| threads() == 0);
+    });
+}
+
+#[test]
+fn the_heap_makes_way_before_a_pool_is_out_of_memory() {
+    with_own_meminfo(|set_available| {
+        numaheap::without_helper(|| {
+            numaheap::reserve(64 * MIB).unwrap();
+            set_available(1);
+            let pool = Driver::new().builder().build().unwrap();
+            // The figure above does not rise, so the refusal stands.
+            assert_fails(pool.alloc(2 * MIB), ErrorKind::OutOfMemory, &["memory left"]);
+            assert!(numaheap::stats().idle < 16 * MIB);
+        });
     });
 }

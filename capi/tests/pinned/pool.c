@@ -232,11 +232,23 @@ static void a_free_costs_under_a_tenth_of_a_call(void) {
     /* The pool and the stream are left for the exit. */
 }
 
+static void idle_pools_do_not_keep_a_process_alive(void) {
+    pid_t child = fork();
+    if (child == 0) {
+        for (int pools = 0; pools < 2; ++pools) {
+            CHECK(numaheap_pool_reserve(numaheap_pool_create(0, NUMAHEAP_ANY_NODE, NUMAHEAP_NO_GPU), MIB) == 0);
+        }
+        pthread_exit(NULL);
+    }
+    CHECK(ends_well(child));
+}
+
 int main(int count, char **arguments) {
     CHECK(count == 2 && is_ours("malloc") == (strcmp(arguments[1], "numaheap") == 0));
     a_pool_pins_reuses_and_unpins();
     a_pool_refuses_nonsense();
     options_take_effect();
+    idle_pools_do_not_keep_a_process_alive();
     pointers_are_aligned_and_freed_once();
     a_waiter_times_out_or_gets_what_comes_back();
     for (int way = 0; way < WAYS; ++way) {

@@ -27,6 +27,10 @@ pub fn is_short() -> bool {
     false
 }
 
+pub fn is_deserted(_: usize) -> bool {
+    false
+}
+
 pub fn lock_limit() -> usize {
     0
 }

@@ -1,8 +1,8 @@
 //! All that the pool asks of Linux: mapping, placing, prefaulting and locking regions.
 
-use crate::options::HelperMode;
+use super::heap;
+use crate::pages::mapping;
 use crate::pinned::error::{Bytes, Error, ErrorKind, bail};
-use crate::policy::margins;
 use crate::sys::call::Errno;
 use crate::sys::headroom::{self, Headroom};
 use crate::sys::ids::NodeSet;
@@ -14,9 +14,9 @@ use std::ops::Range;
 use std::sync::Once;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 use std::{io, mem, thread};
 
+pub use super::heap::{is_short, upkeep};
 pub use crate::sys::memory::page_size;
 pub use crate::sys::pin::without_signals;
 #[cfg(feature = "cuda")]
@@ -54,19 +54,6 @@ pub fn generation() -> u32 {
     GENERATION.load(Relaxed)
 }
 
-/// The heap's decay time, or none if it may not run a thread in the background.
-pub fn upkeep() -> Option<Duration> {
-    let options = crate::process::settings::options();
-    (options.helper != HelperMode::Off).then_some(options.decay)
-}
-
-/// Whether the machine or a cgroup is so short that the heap would keep no free memory.
-pub fn is_short() -> bool {
-    let mut slack = margins::Headroom::UNLIMITED;
-    headroom::each(|bound| slack = slack.within(bound.limit, bound.available));
-    slack.to_keep < 0
-}
-
 /// `ulimit -l`, which a privileged process may pass.
 pub fn lock_limit() -> usize {
     pin::lock_limit().map_or(usize::MAX, file::addressable)
@@ -80,6 +67,18 @@ fn check_room(len: usize) -> Result<(), Error> {
         bail!(OutOfMemory, "cannot pin {len} with {available} of memory left; ask for less");
     }
     Ok(())
+}
+
+/// Whether the main thread has ended, and at most `ours` others are left.
+pub fn is_deserted(ours: usize) -> bool {
+    let (mut has_ended, mut threads) = (false, usize::MAX);
+    file::lines(format_args!("/proc/self/status"), |line| match line.split_once(":\t") {
+        Some(("State", state)) => has_ended = state.starts_with('Z'),
+        Some(("Threads", count)) => threads = count.parse().unwrap_or(usize::MAX),
+        _ => {}
+    });
+    // The main thread counts until the process ends.
+    has_ended && threads <= ours + 1
 }
 
 /// The most memory that the machine and its cgroups allow this process.
@@ -146,6 +145,14 @@ pub struct Mapping {
 impl Mapping {
     /// Maps `len` bytes that will be huge pages on `node` once they are touched.
     pub fn new(len: usize, node: Option<u32>) -> Result<Self, Error> {
+        // The heap's idle memory may be what is in the way, in RAM or in addresses.
+        Self::map(len, node).or_else(|_| {
+            heap::make_way();
+            Self::map(len, node)
+        })
+    }
+
+    fn map(len: usize, node: Option<u32>) -> Result<Self, Error> {
         check_room(len)?;
         let huge = Topology::SYSTEM.huge_page_size().filter(|&huge| huge <= len);
         let place = |extent| {
@@ -156,10 +163,8 @@ impl Mapping {
                 let _ = numa::place(extent, &Policy::Prefer(nodes));
             }
         };
-        let extent = crate::pages::mapping::map(len, huge.unwrap_or_else(page_size), true, place)
-            .map_err(|errno| {
-            refused(&format!("map {} (see `ulimit -v`)", Bytes(len)), errno)
-        })?;
+        let extent = mapping::map(len, huge.unwrap_or_else(page_size), true, place)
+            .map_err(|errno| refused(&format!("map {} (see `ulimit -v`)", Bytes(len)), errno))?;
         Ok(Self { extent })
     }
 
@@ -193,11 +198,12 @@ impl Mapping {
     /// Faults every page in, on up to `threads` threads.
     pub fn prefault(&mut self, threads: usize) {
         let Extent { start, len } = self.extent;
+        let huge = Topology::SYSTEM.huge_page_size();
         let share = len.div_ceil(threads).next_multiple_of(PREFAULT_SHARE);
         let touch = |offset: usize| {
             let part = Extent::new(start + offset, share.min(len - offset));
             // SAFETY: the mapping is new and borrowed mutably, and the parts are disjoint.
-            unsafe { memory::touch(part, page_size()) };
+            unsafe { mapping::prefault(part, huge) };
         };
         thread::scope(|scope| {
             for offset in (share..len).step_by(share) {

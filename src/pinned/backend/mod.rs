@@ -3,6 +3,8 @@
 #[cfg(not(target_os = "linux"))]
 pub mod elsewhere;
 #[cfg(target_os = "linux")]
+mod heap;
+#[cfg(target_os = "linux")]
 pub mod linux;
 pub mod region;
 mod traits;

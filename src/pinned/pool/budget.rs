@@ -56,6 +56,8 @@ impl Central {
         self.announce(&state);
         if self.pinner.is_mlock && self.closing.is_closed() {
             self.unpin_spare(state);
+        } else {
+            drop(self.start_upkeep(state));
         }
     }
 
@@ -173,6 +175,7 @@ impl Central {
         let refill = move || {
             let (mut state, pinned) = pool.pin(claim, node);
             state.budget.target_refused = pinned.is_err();
+            pool.note_free(state);
         };
         if !in_background(refill) {
             self.settle(claim).budget.target_refused = true;

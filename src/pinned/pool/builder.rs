@@ -122,7 +122,7 @@ impl PoolBuilder {
         let usual = |of_heap| if pinner.is_mlock { of_heap } else { Duration::MAX };
         let decay = self.decay.or_else(|| host::upkeep().map(usual));
         let quarantines = pinner.has_fence && !self.reuses_at_once;
-        let central = Arc::new(Central::new(limits, pinner, quarantines, decay));
+        let central = Central::new(limits, pinner, quarantines, decay);
         #[cfg(target_os = "linux")]
         if !central.pinner.is_mlock {
             super::fork::watch(&central);

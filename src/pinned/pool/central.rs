@@ -19,7 +19,7 @@ use std::any::Any;
 use std::mem;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Condvar};
+use std::sync::{Arc, Condvar, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -50,6 +50,8 @@ pub struct Central {
     pub limits: Limits,
     /// The decay time, or none if the pool may not keep a thread for its upkeep.
     pub decay: Option<Duration>,
+    /// The pool itself, for the threads that it starts.
+    pub this: Weak<Self>,
     pub routes: Routes<Header<Self>>,
     pub quarantine: Quarantine<Header<Self>>,
     pub ledger: Ledger,
@@ -150,9 +152,15 @@ impl State {
 }
 
 impl Central {
-    pub fn new(limits: Limits, pinner: Pinner, quarantines: bool, decay: Option<Duration>) -> Self {
+    pub fn new(
+        limits: Limits,
+        pinner: Pinner,
+        quarantines: bool,
+        decay: Option<Duration>,
+    ) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        Self {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             id: NEXT_ID.fetch_add(1, Relaxed),
             generation: host::generation(),
             quarantines,
@@ -177,7 +185,7 @@ impl Central {
                 waits: 0,
             }),
             changed: Condvar::new(),
-        }
+        })
     }
 
     /// Whether this is a forked child's copy, whose locks may be held and whose driver is dead.

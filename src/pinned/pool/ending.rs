@@ -23,15 +23,16 @@ impl Central {
         state.budget.reserved = 0;
         state.raid(true);
         self.unpin_spare(state);
+        // It has probably nothing left to do.
+        if let Upkeep::Running(thread) = &lock(&self.state).upkeep {
+            thread.unpark();
+        }
     }
 
     /// Runs when the last handle is dropped.
     pub fn close(self: &Arc<Self>) {
         self.closing.close();
         let mut state = lock(&self.state);
-        if let Upkeep::Running(thread) = &state.upkeep {
-            thread.unpark();
-        }
         state.raid(true);
         let caches = state.caches.clone();
         let blocks_are_out = state.space.free() < state.space.total();

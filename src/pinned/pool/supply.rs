@@ -109,7 +109,7 @@ impl Central {
         let used = state.space.total() - state.space.free();
         state.budget.reserved = state.budget.reserved.max(used);
         state.give([block]);
-        self.announce(&state);
+        self.note_free(state);
         Ok(())
     }
 
