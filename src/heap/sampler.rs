@@ -72,7 +72,12 @@ fn place_of(block: usize) -> (&'static AtomicU32, &'static Shelf) {
     (&FILTER[hash], &SAMPLES[hash % SHELVES])
 }
 
+/// Held while a profile looks up symbols, so that no child inherits the symboliser's own lock closed.
+/// Its holder allocates, so `fork` takes it before any other.
+pub static SYMBOLS: Lock<()> = Lock::new(());
+
 pub fn each_lock(visit: &mut dyn FnMut(&'static dyn Hold)) {
+    visit(&SYMBOLS);
     SAMPLES.iter().for_each(|shelf| visit(&shelf.0));
 }
 

@@ -5,9 +5,9 @@ use super::settings::settings;
 use crate::policy::margins::{Headroom, READING_LIFE, allowance};
 use crate::policy::units::CHUNK_MAX;
 use crate::report::Fallback;
-use crate::sys::{clock, headroom, memory};
+use crate::sys::{clock, headroom, memory, thread};
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicIsize, AtomicU32, AtomicU64, AtomicUsize};
 
 /// Why the heap could not grow.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -22,6 +22,53 @@ pub enum Shortage {
 
 static CHARGED: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
+
+/// The kernel's number for the thread that is in [`overdraw`], and what it has added to the limit.
+static BORROWER: AtomicU32 = AtomicU32::new(0);
+static OVERDRAFT: AtomicUsize = AtomicUsize::new(0);
+
+/// The limit in force.
+pub fn limit() -> Option<usize> {
+    settings().options.limit.map(|limit| limit.saturating_add(OVERDRAFT.load(Relaxed)))
+}
+
+/// Runs `work` with the limit raised by whatever this thread takes meanwhile, free pages included.
+/// So it is never refused, and other threads keep their room. One thread does so at a time.
+#[cfg(feature = "profile")]
+pub fn overdraw<T>(work: impl FnOnce() -> T) -> T {
+    use core::sync::atomic::Ordering::{Acquire, Release};
+
+    struct Settlement;
+    impl Drop for Settlement {
+        fn drop(&mut self) {
+            OVERDRAFT.store(0, Relaxed);
+            BORROWER.store(0, Release);
+        }
+    }
+
+    // A heap that is not set up yet must leave its settings to the first allocation.
+    if charged() == 0 || limit().is_none() || draw(0) {
+        return work();
+    }
+    // A forked child may have inherited a borrower that is not among its threads.
+    let claim = |other| (other == 0 || thread::exists(other) == Some(false)).then(thread::id);
+    while BORROWER.fetch_update(Acquire, Relaxed, claim).is_err() {
+        std::thread::sleep(core::time::Duration::from_millis(1));
+    }
+    let _settlement = Settlement;
+    work()
+}
+
+/// Inside [`overdraw`], raises the limit by the `bytes` that this thread is about to take, and says so.
+#[inline]
+pub fn draw(bytes: usize) -> bool {
+    let borrower = if cfg!(feature = "profile") { BORROWER.load(Relaxed) } else { 0 };
+    let is_borrower = borrower != 0 && borrower == thread::id();
+    if is_borrower {
+        OVERDRAFT.store(OVERDRAFT.load(Relaxed).saturating_add(bytes), Relaxed);
+    }
+    is_borrower
+}
 
 /// Resident pages and metadata, in bytes.
 pub fn charged() -> usize {
@@ -39,17 +86,21 @@ pub fn negligible() -> usize {
 
 /// What is left under the limit.
 pub fn remaining() -> usize {
-    settings().options.limit.map_or(usize::MAX, |limit| limit.saturating_sub(charged()))
+    limit().map_or(usize::MAX, |limit| limit.saturating_sub(charged()))
 }
 
 /// How far [`charge_anyway`] has gone past it.
 pub fn excess() -> usize {
-    settings().options.limit.map_or(0, |limit| charged().saturating_sub(limit))
+    limit().map_or(0, |limit| charged().saturating_sub(limit))
 }
 
 /// Charges `bytes`, unless that would pass the limit.
 pub fn charge(bytes: usize) -> Result<(), Shortage> {
-    let limit = settings().options.limit.unwrap_or(usize::MAX);
+    if draw(bytes) {
+        charge_anyway(bytes);
+        return Ok(());
+    }
+    let limit = limit().unwrap_or(usize::MAX);
     let add = |charged: usize| charged.checked_add(bytes).filter(|&sum| sum <= limit || bytes == 0);
     CHARGED.fetch_update(Relaxed, Relaxed, add).map(drop).map_err(|_| Shortage::Limit)
 }
@@ -59,7 +110,7 @@ pub fn charge(bytes: usize) -> Result<(), Shortage> {
 /// Only a limit calls for the charge to come first. Without one the request may be absurd, and other
 /// threads would take it for the heap's size and its peak.
 pub fn charge_for<T>(bytes: usize, obtain: impl FnOnce() -> Option<T>) -> Result<T, Shortage> {
-    let ahead = settings().options.limit.map_or(0, |_| bytes);
+    let ahead = limit().map_or(0, |_| bytes);
     charge(ahead)?;
     let obtained = obtain().ok_or(Shortage::System).inspect_err(|_| refund(ahead))?;
     CHARGED.fetch_add(bytes - ahead, Relaxed);

@@ -23,6 +23,8 @@ mod pprof;
 mod symbols;
 
 use crate::heap::sampler;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+use crate::process::budget;
 use std::io::{self, Write};
 
 /// Samples one block in every `bytes` allocated from now on, where the default is 2 MiB.
@@ -36,25 +38,38 @@ pub fn set_interval(bytes: usize) {
 
 /// Writes a profile of the live blocks in pprof's format, gzipped, with the functions' names in it.
 ///
-/// Other threads go on meanwhile. The first call reads the program's symbols, and keeps them.
+/// Other threads go on meanwhile. The first call reads the program's symbols, and keeps them. Under
+/// a `limit`, what the call takes does not count against it, and the symbols are not kept.
 ///
 /// # Errors
 /// Those of `out`, and [`io::ErrorKind::Unsupported`] on anything but 64-bit Linux.
 pub fn write(mut out: impl Write) -> io::Result<()> {
-    out.write_all(&encode()?)?;
-    out.flush()
+    write_to(&mut out)
 }
 
+/// The libraries that read symbols and encode the message abort if they are refused memory.
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
-fn encode() -> io::Result<Vec<u8>> {
+fn write_to(out: &mut dyn Write) -> io::Result<()> {
     // Blocks in quarantine are still live to the heap.
     #[cfg(feature = "checked")]
     crate::checked::trim();
-    let _pause = sampler::Pause::new();
-    pprof::encode(&sampler::live_samples(), sampler::interval())
+    let written = budget::overdraw(|| {
+        let pause = sampler::Pause::new();
+        let profile = pprof::encode(&sampler::live_samples(), sampler::interval());
+        if budget::limit().is_some() {
+            symbols::forget();
+        }
+        drop(pause);
+        out.write_all(&profile?)?;
+        out.flush()
+    });
+    if budget::excess() > 0 {
+        crate::trim();
+    }
+    written
 }
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
-fn encode() -> io::Result<Vec<u8>> {
+fn write_to(_: &mut dyn Write) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::Unsupported, "heap profiles need 64-bit Linux"))
 }

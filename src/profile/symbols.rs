@@ -1,5 +1,6 @@
 //! Turns return addresses into functions, and finds where the program's own part of a stack starts.
 
+use crate::heap::sampler::SYMBOLS;
 use std::path::Path;
 
 /// A call in a function, which may have been inlined.
@@ -14,7 +15,7 @@ pub struct Call {
 
 /// The calls at a return address, innermost first. A function with no name goes by the address.
 pub fn resolve(address: usize) -> Vec<Call> {
-    let mut calls = Vec::new();
+    let (_guard, mut calls) = (SYMBOLS.lock(), Vec::new());
     backtrace::resolve(core::ptr::without_provenance_mut(address), |symbol| {
         calls.extend(symbol.name().map(|name| Call {
             address,
@@ -27,6 +28,12 @@ pub fn resolve(address: usize) -> Vec<Call> {
         calls.push(Call { address, function: format!("{address:#x}"), ..Call::default() });
     }
     calls
+}
+
+/// Frees what [`resolve`] has read.
+pub fn forget() {
+    let _guard = SYMBOLS.lock();
+    backtrace::clear_symbol_cache();
 }
 
 /// A stack without the heap's and the standard library's calls at its inner end. Every block would

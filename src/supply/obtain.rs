@@ -32,6 +32,7 @@ pub enum Reach {
 
 /// Gets a run. The caller holds no lock.
 pub fn obtain(arena: &'static Arena, want: &Want, reach: Reach) -> Result<Run, Shortage> {
+    budget::draw(want.pages.bytes());
     evidence::review(want);
     let taken = match take_resident(arena, want) {
         Some(taken) => taken,

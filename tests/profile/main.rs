@@ -8,6 +8,7 @@ use std::hint::black_box;
 use std::io::{self, Write};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 use std::{env, fs, thread};
 
 #[global_allocator]
@@ -18,6 +19,10 @@ const MIB: usize = 1 << 20;
 
 /// Runs `test` in a process of its own, if there is a pprof to judge it.
 fn alone(test: fn()) {
+    alone_with(&[], test);
+}
+
+fn alone_with(variables: &[(&str, &str)], test: fn()) {
     if env::var_os("PROFILE_CHILD").is_some() {
         return test();
     }
@@ -29,6 +34,7 @@ fn alone(test: fn()) {
         return io::stderr().write_all(line.as_bytes()).unwrap();
     }
     let mut child = Command::new(env::current_exe().unwrap());
+    child.envs(variables.iter().copied());
     let output = child.args([&name, "--exact"]).env("PROFILE_CHILD", "").output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && text.contains("1 passed"), "{text}");
@@ -50,7 +56,11 @@ impl Top {
     fn of(flag: &str) -> Self {
         let path = format!("{}/heap-{}.pb.gz", env!("CARGO_TARGET_TMPDIR"), std::process::id());
         profile::write(fs::File::create(&path).unwrap()).unwrap();
-        let arguments = ["tool", "pprof", "-top", "-nodefraction=0", flag, &path];
+        Self::read(&path, flag)
+    }
+
+    fn read(path: &str, flag: &str) -> Self {
+        let arguments = ["tool", "pprof", "-top", "-nodefraction=0", flag, path];
         let output = Command::new("go").args(arguments).output().unwrap();
         fs::remove_file(path).unwrap();
         assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
@@ -256,4 +266,88 @@ fn profiles_and_forks_are_safe_while_threads_allocate() {
 fn an_error_of_the_writer_is_passed_on() {
     let error = profile::write(&mut [0; 8][..]).unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::WriteZero);
+}
+
+fn limited(test: fn()) {
+    alone_with(&[("NUMAHEAP_LIMIT", "64M")], test);
+}
+
+/// Takes blocks of `size` bytes until the limit refuses one.
+fn fill_to_the_limit(size: usize, blocks: &mut Vec<Vec<u8>>) {
+    let mut block = Vec::new();
+    while blocks.len() < blocks.capacity() && block.try_reserve_exact(unguarded(size)).is_ok() {
+        blocks.push(std::mem::take(&mut block));
+    }
+}
+
+#[test]
+fn a_profile_is_written_at_the_limit_and_leaves_it_in_force() {
+    limited(|| {
+        let path = format!("{}/full-{}.pb.gz", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+        let file = fs::File::create(&path).unwrap();
+        let (kept, mut blocks) = (chunks(4, 8 * MIB), Vec::with_capacity(64 * KIB));
+        let mut fill = || {
+            [MIB, 4 * KIB, 64].into_iter().for_each(|size| fill_to_the_limit(size, &mut blocks));
+            blocks.iter().map(Vec::capacity).sum::<usize>()
+        };
+        let before = fill();
+        let (written, resident, after) = (profile::write(file), numaheap::stats().resident, fill());
+        drop(blocks);
+        written.unwrap();
+        assert!(before > 16 * MIB && after < before + MIB, "{before}, then {after}");
+        assert!(resident < 65 * MIB, "{resident}");
+        Top::read(&path, "-unit=B").assert_near("chunks", 32 * MIB);
+        drop(black_box(kept));
+    });
+}
+
+#[test]
+fn a_profile_takes_no_room_from_other_threads() {
+    limited(|| {
+        let (kept, done) = (chunks(5, 8 * MIB), AtomicBool::new(false));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                (0..3).for_each(|_| profile::write(io::sink()).unwrap());
+                done.store(true, Relaxed);
+            });
+            while !done.load(Relaxed) {
+                drop(black_box(first(12, MIB)));
+                numaheap::trim();
+            }
+        });
+        drop(black_box(kept));
+    });
+}
+
+#[test]
+fn a_child_forked_during_a_write_writes_its_own() {
+    alone(|| {
+        let (kept, done) = (chunks(2, 8 * MIB), AtomicBool::new(false));
+        let fork = |_| {
+            thread::sleep(Duration::from_millis(2));
+            let mut status = -1;
+            // SAFETY: the child leaves without unwinding.
+            unsafe {
+                let child = libc::fork();
+                if child == 0 {
+                    libc::alarm(60);
+                    libc::_exit(profile::write(io::sink()).is_err().into());
+                }
+                libc::waitpid(child, &mut status, 0);
+            }
+            status
+        };
+        let failure = thread::scope(|scope| {
+            scope.spawn(|| {
+                while !done.load(Relaxed) {
+                    profile::write(io::sink()).unwrap();
+                }
+            });
+            let failure = (0..10).map(fork).find(|&status| status != 0);
+            done.store(true, Relaxed);
+            failure
+        });
+        assert_eq!(failure, None);
+        drop(black_box(kept));
+    });
 }
