@@ -1,3 +1,3 @@
 /* Puts the calling thread under a filter that kills the process, as systemd's SystemCallFilter= does.
- * The sets are systemd's own, such as "@system-service,~@resources". */
+ * It takes calls and systemd's own sets, such as "@system-service,~@resources,mbind". */
 void confine(const char *sets);

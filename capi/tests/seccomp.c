@@ -8,18 +8,19 @@
 
 static bool is_allowed[1024];
 
-static void mark(const char *set, bool allows) {
-    char command[128], line[256], name[256];
-    snprintf(command, sizeof command, "LD_PRELOAD= systemd-analyze syscall-filter %s", set);
-    FILE *list = popen(command, "r");
-    CHECK(list && fgets(line, sizeof line, list));
-    while (fgets(line, sizeof line, list)) {
-        if (sscanf(line, "%255s", name) != 1) continue;
-        if (name[0] == '@') mark(name, allows);
+static void mark(const char *name, bool allows) {
+    if (name[0] != '@') {
         /* Comments, and the calls of other architectures, have no number. */
         size_t call = seccomp_syscall_resolve_name(name);
         if (call < COUNT(is_allowed)) is_allowed[call] = allows;
+        return;
     }
+    char line[256], member[256];
+    snprintf(line, sizeof line, "LD_PRELOAD= systemd-analyze syscall-filter %s", name);
+    FILE *list = popen(line, "r");
+    CHECK(list && fgets(line, sizeof line, list));
+    while (fgets(line, sizeof line, list))
+        if (sscanf(line, "%255s", member) == 1) mark(member, allows);
     CHECK(pclose(list) == 0);
 }
 

@@ -1,11 +1,15 @@
 //! What can be tried on any machine. Other nodes and settings are in `guest`.
 
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{numaheap, succeeds};
+use crate::{PROGRAM, folder, numaheap, skip, started_from, succeeds};
+
+/// Where the band of the probe's chunks ends. Their guards put them in the next.
+const DENSE_MIB: usize = if cfg!(feature = "checked") { 16 } else { 8 };
 
 fn report(command: &mut Command) -> Value {
     serde_json::from_str(&succeeds(command.arg("--json"))).unwrap()
@@ -23,11 +27,16 @@ pub fn fixes<'a>(report: &'a Value, section: &str) -> Vec<&'a str> {
 #[test]
 fn the_report_covers_every_topic_and_really_allocates() {
     let text = succeeds(&mut numaheap(&["doctor"]));
-    let topics = "Nodes,Policy,NUMA balancing,Huge pages,hugetlb pools,Memory,Lock limit,GPUs";
+    let topics =
+        "Nodes,Policy,Sandbox,NUMA balancing,Huge pages,hugetlb pools,Memory,Lock limit,GPUs";
     for topic in topics.split(',') {
         assert!(text.lines().any(|line| line.starts_with(topic)), "{text}");
     }
-    let probe = &report(&mut numaheap(&["doctor"]))["probe"]["nodes"][0];
+    let report = report(&mut numaheap(&["doctor"]));
+    let probe = &report["probe"]["nodes"][0];
+    assert_eq!(report["probe"]["dense_sizes"], json!([DENSE_MIB << 20]), "{report:#}");
+    assert!(text.contains(&format!(" to {DENSE_MIB} MiB being filled")), "{text}");
+    assert!(report["probe"]["prefaulted_unused_bytes"].is_number());
     assert!(probe["bytes"].as_u64() >= Some(8 << 20), "{probe}");
     assert!(probe["huge_share"].is_number(), "{probe}");
 }
@@ -84,4 +93,31 @@ fn a_variable_stays_text() {
     };
     assert_eq!(report(&mut doctor())["variables"]["NUMAHEAP_LIBRARY"], value);
     assert!(!succeeds(&mut doctor()).contains('\u{1b}'));
+}
+
+#[test]
+fn under_systemds_killing_filters_it_gives_lines_that_work() {
+    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("capi/tests");
+    let confine = folder("doctor-confined").join("confine");
+    let needed: [&Path; 3] =
+        [&sources, "/usr/include/seccomp.h".as_ref(), "/usr/bin/systemd-analyze".as_ref()];
+    if !needed.into_iter().all(Path::exists) {
+        return skip("it needs a checkout, systemd and libseccomp-dev");
+    }
+    let build = ["-D_GNU_SOURCE", "confine.c", "seccomp.c", "-lseccomp", "-o"];
+    succeeds(Command::new("cc").args(build).arg(&confine).current_dir(sources));
+    let under = |sets: &str| report(&mut started_from(&confine, &[sets, PROGRAM, "doctor"]));
+
+    let allowing = json!({ "seccomp": true, "forbidden_calls": [] });
+    assert_eq!(under("@system-service")["sandbox"], allowing);
+    let hardened = under("@system-service,~@resources");
+    assert_eq!(hardened["sandbox"]["forbidden_calls"][0], "mbind", "{hardened:#}");
+    assert_eq!(hardened["probe"]["dense_sizes"], json!([DENSE_MIB << 20]), "{hardened:#}");
+    let lines = hardened["sandbox"]["to_allow"].as_object().unwrap();
+    let calls = lines["systemd"].as_str().unwrap().strip_prefix("SystemCallFilter=").unwrap();
+    let mended = under(&format!("@system-service,~@resources,{}", calls.replace(' ', ",")));
+    assert_eq!(mended["sandbox"], allowing);
+
+    let manual = include_str!("../../docs/sandboxes.md");
+    assert!(lines.values().all(|line| manual.contains(line.as_str().unwrap())), "{lines:?}");
 }

@@ -38,7 +38,7 @@ fn assert_healthy(report: &Value, found_on: Value) {
     assert_eq!(report["problems"], 0, "{report:#}");
     assert_eq!(each(probes, "found_on"), found_on, "{report:#}");
     for probe in probes.as_array().unwrap() {
-        assert!(probe["huge_share"].as_f64() > Some(0.9), "{report:#}");
+        assert!(probe["huge_share"].as_f64() > Some(0.75), "{report:#}");
     }
 }
 

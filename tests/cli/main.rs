@@ -6,6 +6,7 @@ mod run;
 mod scale;
 
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -40,6 +41,12 @@ fn refuses(command: &mut Command, status: i32, reason: &str) {
     assert!(stderr.contains(reason), "no {reason:?} in: {stderr}");
     assert_eq!(output.status.code(), Some(status), "{stderr}");
     assert_eq!(String::from_utf8_lossy(&output.stdout), "");
+}
+
+/// Says, past the harness's capture, why the test can't run here.
+fn skip(why: &str) {
+    let line = format!("skipped: {}: {why}\n", std::thread::current().name().unwrap_or_default());
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// An empty folder for one test.

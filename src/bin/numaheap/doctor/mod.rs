@@ -8,6 +8,7 @@ mod limits;
 mod pages;
 mod placement;
 mod probe;
+mod sandbox;
 mod variables;
 
 use serde_json::{Value, json};
@@ -80,6 +81,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let sections = [
         placement::nodes(),
         placement::policy(),
+        sandbox::filter(),
         placement::balancing(),
         pages::transparent(),
         pages::pools(),

@@ -88,7 +88,7 @@ pub fn policy() -> Section {
                 section.problem(
                     "the memory-policy calls are refused, so pages land wherever they are first \
                      touched; containers need a capability for them",
-                    "docker run --cap-add SYS_NICE IMAGE",
+                    super::sandbox::DOCKER,
                 );
             }
             return section;

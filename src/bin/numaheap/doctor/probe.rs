@@ -4,7 +4,7 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::{slice, thread};
 
-use numaheap::NumaHeap;
+use numaheap::{Fallback, NumaHeap, Stats};
 use serde_json::{Value, json};
 
 use super::{Section, pages, placement, variables};
@@ -18,11 +18,17 @@ use crate::sys::topology::{Node, Topology};
 
 const CHUNK: usize = 8 << 20;
 
-/// Chunks for each node: enough to dwarf the heap's first few MiB, which are small pages.
+/// Chunks that are judged on each node.
 const CHUNKS: usize = 8;
 
-/// The least share of huge or well-placed pages that passes.
+/// Chunks that are filled first, on small pages, from which the heap learns that they get filled.
+const LESSONS: usize = 2;
+
+/// The least share of well-placed pages that passes.
 const GOOD_SHARE: f64 = 0.9;
+
+/// The same for huge pages. The heap keeps samples on small ones, most often while it is young.
+const GOOD_HUGE_SHARE: f64 = 0.75;
 
 pub fn allocate() -> Section {
     let mut section = Section::new("probe", "Real pages");
@@ -31,14 +37,20 @@ pub fn allocate() -> Section {
         places.push((account::current_node().unwrap_or(Node(0)), CpuSet::EMPTY));
     }
     // A diagnosis must not be what fills the machine.
-    let count = CHUNKS.min(bench::free_memory() / 2 / places.len() / CHUNK);
+    let count =
+        CHUNKS.min((bench::free_memory() / 2 / CHUNK).saturating_sub(LESSONS) / places.len());
     let mut facts = Vec::new();
     if count == 0 {
         section.say("not tested: too little memory is free");
         places.clear();
     }
-    for (node, cpus) in places {
-        match thread::Builder::new().spawn(move || fill_on(&cpus, count)) {
+    for (index, (node, cpus)) in places.into_iter().enumerate() {
+        let probe = move || {
+            let lessons = fill_on(&cpus, if index == 0 { LESSONS } else { 0 });
+            // Under a tight limit, they may be all that there is.
+            Some(fill_on(&cpus, count)).filter(|chunks| !chunks.is_empty()).unwrap_or(lessons)
+        };
+        match thread::Builder::new().spawn(probe) {
             Ok(worker) => facts.push(judge(&mut section, node, &worker.join().unwrap())),
             Err(error) => section.say(format!("not tested: can't start a thread: {error}")),
         }
@@ -48,8 +60,32 @@ pub fn allocate() -> Section {
     for fallback in &fallbacks {
         section.say(format!("the heap fell back: {fallback}"));
     }
-    section.facts = json!({ "nodes": facts, "fallbacks": fallbacks });
+    say_conclusions(&mut section, &stats);
+    section.facts = json!({
+        "nodes": facts,
+        "fallbacks": fallbacks,
+        "dense_sizes": stats.dense_sizes(),
+        "prefaulted_unused_bytes": stats.prefaulted_unused,
+    });
     section
+}
+
+fn say_conclusions(section: &mut Section, stats: &Stats) {
+    let band = |&end: &usize| format!("{} to {}", Size(end / 2), Size(end));
+    let bands = Vec::from_iter(stats.dense_sizes().iter().map(band));
+    section.say(match variables::in_force().prefault {
+        Some(_) => "the heap does not learn, as NUMAHEAP_PREFAULT is set".into(),
+        None if bands.is_empty() => "the heap has seen no size of block being filled".into(),
+        None => format!("the heap has seen blocks of {} being filled", bands.join(", ")),
+    });
+    section.say(format!("prefaulted and never used: {}", Size(stats.prefaulted_unused as usize)));
+    if stats.fallbacks().contains(&Fallback::NoEvidence) {
+        section.problem(
+            "the heap can't see which pages are written, so large blocks get small pages; \
+             mount /proc or, if the program fills its buffers, tell the heap so",
+            "NUMAHEAP_PREFAULT=on PROGRAM",
+        );
+    }
 }
 
 /// Up to `count` chunks, written from one of `cpus`. They are never freed.
@@ -91,7 +127,7 @@ fn judge(section: &mut Section, node: Node, chunks: &[Filled]) -> Value {
         let fix = variables::removal("NUMAHEAP_LIMIT") + "; ulimit -v unlimited";
         section.problem(format!("a limit leaves no room for a chunk on node {id}"), fix);
     }
-    if huge.is_some_and(|share| share < GOOD_SHARE) {
+    if huge.is_some_and(|share| share < GOOD_HUGE_SHARE) {
         explain_small_pages(section, id);
     }
     let as_meant =
@@ -115,7 +151,8 @@ fn judge(section: &mut Section, node: Node, chunks: &[Filled]) -> Value {
 fn explain_small_pages(section: &mut Section, node: u32) {
     let options = variables::in_force();
     let by_choice = options.huge_pages == HugePages::Off || options.prefault == Some(false);
-    if !by_choice && !pages::ruled_out() {
+    let is_blind = numaheap::stats().fallbacks().contains(&Fallback::NoEvidence);
+    if !by_choice && !is_blind && !pages::ruled_out() {
         section.problem(
             format!("node {node} gave small pages: its memory is fragmented, or near a limit"),
             "echo 1 | sudo tee /proc/sys/vm/compact_memory",

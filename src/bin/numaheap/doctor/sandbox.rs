@@ -1,0 +1,67 @@
+//! What a seccomp filter keeps from the heap, and the lines that would allow it.
+
+use serde_json::json;
+
+use super::Section;
+use crate::sys::call::Errno;
+use crate::sys::sandbox::{self, Risky};
+use crate::sys::topology::Topology;
+
+/// The same on every architecture, and not yet in `libc` for all of them.
+const SYS_SET_MEMPOLICY_HOME_NODE: libc::c_long = 450;
+
+/// The calls that the heap wants on several nodes, and that common filters leave out.
+const CALLS: [(&str, libc::c_long); 5] = [
+    ("get_mempolicy", libc::SYS_get_mempolicy),
+    ("mbind", libc::SYS_mbind),
+    ("set_mempolicy_home_node", SYS_SET_MEMPOLICY_HOME_NODE),
+    ("move_pages", libc::SYS_move_pages),
+    ("sched_setaffinity", libc::SYS_sched_setaffinity),
+];
+
+const SYSTEMD: &str = "SystemCallFilter=mbind set_mempolicy_home_node move_pages sched_setaffinity";
+pub const DOCKER: &str = "docker run --cap-add SYS_NICE IMAGE";
+const KUBERNETES: &str = r#"securityContext: {capabilities: {add: ["SYS_NICE"]}}"#;
+
+/// The names of those that fail here, or that would kill.
+#[allow(unsafe_code)]
+fn forbidden() -> Vec<&'static str> {
+    // SAFETY: with zeroes for arguments, none of the calls touches memory or has any effect.
+    let answer = |number| unsafe { Risky::new(number).call([0; 6]) };
+    let is_forbidden =
+        |number| !matches!(answer(number), Ok(_) | Err(Errno(libc::EINVAL | libc::ENOSYS)));
+    CALLS.into_iter().filter(|&(_, number)| is_forbidden(number)).map(|(name, _)| name).collect()
+}
+
+pub fn filter() -> Section {
+    let mut section = Section::new("sandbox", "Sandbox");
+    let is_filtered = sandbox::is_filtered();
+    let forbidden = if is_filtered { forbidden() } else { Vec::new() };
+    section.facts = json!({ "seccomp": is_filtered, "forbidden_calls": forbidden });
+    if forbidden.is_empty() {
+        section.say(match is_filtered {
+            true => "the seccomp filter allows all that the heap needs",
+            false => "no seccomp filter",
+        });
+        return section;
+    }
+
+    let has_nodes = Topology::SYSTEM.with_memory().len() > 1;
+    section.say(format!("the seccomp filter forbids {}", forbidden.join(", ")));
+    section.say(match has_nodes {
+        true => "to allow the heap's calls:",
+        false => "one node needs none of these; to allow the heap's calls on several:",
+    });
+    for (system, line) in [("systemd", SYSTEMD), ("Docker", DOCKER), ("Kubernetes", KUBERNETES)] {
+        section.say(format!("  {system}: {line}"));
+        section.facts["to_allow"][system.to_lowercase()] = line.into();
+    }
+    // Containers forbid `get_mempolicy` too, which the section on the policy reports.
+    if has_nodes && forbidden.contains(&"mbind") && !forbidden.contains(&"get_mempolicy") {
+        section.problem(
+            "without mbind, pages land wherever they are first touched",
+            format!("sudo systemctl edit UNIT  # under [Service], add: {SYSTEMD}"),
+        );
+    }
+    section
+}
