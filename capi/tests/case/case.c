@@ -54,13 +54,13 @@ void at_least(const char *what, double figure, double bound) {
 }
 
 void near_glibc(const char *what, double figure, double factor, double extra) {
-    if (!is_ours("malloc")) dprintf(1, "%f %s\n", figure, what), _exit(0);
-    char command[128];
-    double glibc;
+    if (!is_ours("malloc")) dprintf(1, "glibc %.2f %s\n", figure, what), _exit(0);
+    char command[128], text[1024] = "";
     snprintf(command, sizeof command, "/proc/%d/exe %s", getpid(), running);
     unsetenv("LD_PRELOAD");
     FILE *output = popen(command, "r");
-    CHECK(output && fscanf(output, "%lf %*[^\n]", &glibc) == 1 && pclose(output) == 0);
+    CHECK(output && fread(text, 1, sizeof text - 1, output) && pclose(output) == 0 && strstr(text, "glibc "));
+    double glibc = atof(strstr(text, "glibc ") + 6);
     dprintf(1, "glibc %.2f\n", glibc);
     at_most(what, figure, factor * glibc + extra);
     _exit(0);

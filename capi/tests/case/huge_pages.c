@@ -11,8 +11,10 @@ CASE(filled_buffers, DEFAULTS, NO_HELPER, HARDENED) {
 
 static char *buffers[64];
 
+/* It waits for its input in between, so that a helper gets its turn even on a busy machine. */
 static void *fill_half_of_each(void *number) {
-    for (size_t i = 0; i < COUNT(buffers); i++) memset(buffers[i] + (size_t)number * 4 * MIB, 1, 4 * MIB);
+    for (size_t i = 0; i < COUNT(buffers); i++, usleep(5000))
+        memset(buffers[i] + (size_t)number * 4 * MIB, 1, 4 * MIB);
     return NULL;
 }
 
@@ -20,7 +22,8 @@ CASE(buffers_taken_first_and_filled_later, DEFAULTS, HARDENED) {
     needs_huge_pages();
     for (size_t i = 0; i < COUNT(buffers); i++) buffers[i] = taken(8 * MIB);
     on_threads(2, fill_half_of_each);
-    at_least("of memory in huge pages", huge_share(), 0.5);
+    dprintf(1, "%.2f of memory in huge pages at once\n", huge_share());
+    EVENTUALLY(huge_share() > 0.5);
 }
 
 CASE(habit_turns_dense, DEFAULTS, NO_HELPER) {

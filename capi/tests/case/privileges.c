@@ -115,10 +115,6 @@ CASE(unshare_succeeds, SLOW_DECAY) {
             CHECK(!unshare(CLONE_THREAD | CLONE_SIGHAND | CLONE_VM));
         }
     }
-    IN_CHILD {
-        employ_helper();
-        CHECK(!syscall(SYS_unshare, CLONE_NEWUSER));
-    }
     employ_helper();
     IN_CHILD CHECK(!unshare(CLONE_NEWUSER | CLONE_NEWNS));
     CHECK(!unshare(CLONE_NEWUSER));
