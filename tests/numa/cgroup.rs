@@ -7,23 +7,40 @@ use crate::support::kernel::{Mapping, peak, percent_present, resident};
 use crate::support::*;
 
 fn in_cgroup(test: fn(usize)) {
+    in_cgroup_as(Child::new(), test);
+}
+
+fn in_cgroup_as(child: Child, test: fn(usize)) {
     let Ok(limit) = std::env::var("HEAP_TESTS_CGROUP_LIMIT") else {
         return skip("it must be started in a cgroup with a memory limit");
     };
     // Too long to play a part.
-    Child::new().with("DECAY", "10min").run(|| {
+    child.with("DECAY", "10min").run(|| {
         let limit = limit.parse().unwrap();
         test(limit);
         check!(peak(), < limit / 100 * 97);
     });
 }
 
+fn a_thousand_begun_chunks() -> Vec<Block> {
+    let mut held: Vec<_> = (0..1000).map(|_| Block::new(CHUNK)).collect();
+    held.iter_mut().for_each(|chunk| chunk.write_up_to(10));
+    held.iter().for_each(Block::verify);
+    held
+}
+
 #[test]
-fn a_thousand_chunks_that_hold_a_few_bytes_each_survive() {
-    in_cgroup(|limit| {
-        let mut held: Vec<_> = (0..1000).map(|_| Block::new(CHUNK)).collect();
-        held.iter_mut().for_each(|chunk| chunk.write_up_to(10));
-        held.iter().for_each(Block::verify);
+fn a_thousand_chunks_that_hold_a_few_bytes_each_stay_small() {
+    in_cgroup(|_| {
+        let _held = a_thousand_begun_chunks();
+        check!(resident(), < 48 * MIB);
+    });
+}
+
+#[test]
+fn a_thousand_chunks_that_hold_a_few_bytes_each_survive_being_prefaulted() {
+    in_cgroup_as(Child::new().with("PREFAULT", "on"), |limit| {
+        let held = a_thousand_begun_chunks();
         assert_eq!(percent_present(&held[..1]), 100, "with room to spare, chunks are prefaulted");
         check!(resident(), < limit / 4 * 3);
         assert!(numaheap::stats().fallbacks().contains(&numaheap::Fallback::LowMemory));
@@ -31,7 +48,7 @@ fn a_thousand_chunks_that_hold_a_few_bytes_each_survive() {
 }
 
 #[test]
-fn a_thousand_chunks_from_threads_in_a_rush_survive_a_touch_in_each_huge_page() {
+fn a_thousand_chunks_from_four_threads_survive_a_touch_in_each_huge_page() {
     in_cgroup(|_| {
         let take = || Vec::from_iter((0..250).map(|_| Block::new(CHUNK)));
         let held = std::thread::scope(|scope| {
@@ -73,18 +90,22 @@ fn most_of_the_limit_can_be_used_at_one_size_after_another() {
     });
 }
 
+/// A neighbour takes a fifth of the limit a second, and the heap is never called.
+fn crowd_out(limit: usize) {
+    let mut neighbour = Vec::with_capacity(40);
+    for _ in 0..40 {
+        neighbour.push(Mapping::new(limit / 50).unwrap().touch());
+        pause(100);
+    }
+}
+
 #[test]
 fn free_memory_yields_to_the_rest_of_the_cgroup() {
     in_cgroup(|limit| {
         let sleeper = Worker::start();
         sleeper.run(move || drop(blocks(limit / 2, CHUNK)));
         check!(resident(), > limit / 3, "with room to spare, free memory is kept");
-        // A neighbour takes a fifth of the limit a second, and the heap is never called.
-        let mut neighbour = Vec::with_capacity(40);
-        for _ in 0..40 {
-            neighbour.push(Mapping::new(limit / 50).unwrap().touch());
-            pause(100);
-        }
+        crowd_out(limit);
     });
 }
 
@@ -98,6 +119,14 @@ fn a_reserve_fits_in_the_place_of_scattered_free_memory() {
         });
         numaheap::reserve(limit / 100 * 45).unwrap();
         check!(resident(), >= limit / 10 * 7);
+    });
+}
+
+#[test]
+fn a_reserve_yields_to_the_rest_of_the_cgroup() {
+    in_cgroup(|limit| {
+        numaheap::reserve(limit / 2).unwrap();
+        crowd_out(limit);
     });
 }
 

@@ -1,7 +1,7 @@
 //! By default a block is on the node of the thread that allocates it.
 
 use crate::machine::*;
-use crate::support::kernel::{allowed_cpus, field, helpers, list};
+use crate::support::kernel::{allowed_cpus, helpers};
 use crate::support::seccomp::Filter;
 use crate::support::*;
 use numaheap::{NodeStats, stats};
@@ -156,27 +156,21 @@ fn reserve_is_for_the_callers_node() {
 }
 
 #[test]
-fn each_node_in_use_has_a_helper_that_runs_and_stocks_there() {
+fn the_helper_stocks_each_node_in_use_from_there() {
     let Some([first, second]) = two_nodes() else { return };
     in_child(|| {
         let mut held = Vec::new();
-        for (count, node) in [(1, second), (2, first)] {
+        for node in [second, first] {
             move_to(node);
             let mut local = Vec::new();
-            eventually("the node's helper has prefaulted", || {
+            eventually("the helper has prefaulted for the node", || {
                 local.push(Block::filled(MIB));
                 local.extend(blocks(if local.len() < 128 { 8 * MIB } else { 0 }, MIB));
                 figures(node).prefaulted_by_helper > 0
             });
             local.extend(blocks(16 * MIB, MIB));
             Census::of(&local).assert_on(node, "blocks from stock");
-            assert_eq!(helpers().len(), count);
-            assert!(
-                helpers()
-                    .iter()
-                    .any(|helper| list(&field(helper.join("status"), "Cpus_allowed_list"))
-                        == cpus(node))
-            );
+            check!(helpers().len(), <= 1);
             held.push(local);
         }
     });
@@ -186,7 +180,6 @@ fn each_node_in_use_has_a_helper_that_runs_and_stocks_there() {
 fn every_node_gives_idle_memory_back() {
     let Some(nodes) = full_nodes(2) else { return };
     Child::new().with("DECAY", "200ms").run(|| {
-        // Only the first node grows enough to get a helper.
         let team: Vec<_> = nodes.iter().map(|&node| worker_on(node)).collect();
         for (index, worker) in team.iter().enumerate() {
             worker.run(move || drop(blocks(if index == 0 { 64 * MIB } else { 16 * MIB }, MIB)));
