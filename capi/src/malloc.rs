@@ -109,12 +109,27 @@ export! {
         if block.is_null() { 0 } else { unsafe { blocks::usable_size(block) } }
     }
 
+    // Real-time programs set a threshold of -1, beside `mlockall`, so that they never fault again.
+    // The other parameters tune what this heap does not have.
+    mallopt = fn(parameter: c_int, value: c_int) -> c_int {
+        if parameter == libc::M_TRIM_THRESHOLD && !decay_is_set() {
+            blocks::keep_free_memory(!(0..1 << 30).contains(&value));
+        }
+        1
+    }
+
     // The padding is for the top of a heap that grows by `sbrk`, and this one has no top.
     malloc_trim = fn(_padding: usize) -> c_int {
         let before = heap::stats().purged;
         heap::trim();
         (heap::stats().purged > before).into()
     }
+}
+
+/// A variable overrides the code.
+fn decay_is_set() -> bool {
+    std::env::vars_os()
+        .any(|(name, value)| name.eq_ignore_ascii_case("NUMAHEAP_DECAY") && !value.is_empty())
 }
 
 fn aligned(align: usize, size: usize) -> *mut u8 {

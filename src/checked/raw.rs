@@ -7,6 +7,7 @@ use core::alloc::Layout;
 use core::ptr::null_mut;
 
 pub use crate::heap::watch_forks;
+pub use crate::process::settings::keep_free_memory;
 
 pub const ALIGN: usize = 16;
 

@@ -22,6 +22,7 @@ use core::ptr::null_mut;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub use super::watch_forks;
+pub use crate::process::settings::keep_free_memory;
 
 /// The alignment of `max_align_t`, which every block has.
 pub const ALIGN: usize = 16;

@@ -12,10 +12,32 @@ pub struct Settings {
     /// The limit in the `Config` that decided, whatever the variable says.
     pub stated_limit: Option<usize>,
     pub plan: Plan,
-    pub decay: Decay,
+    pub decay: DecayInForce,
     /// How many CPUs the main thread had when the heap was first used.
     pub cpus: usize,
     pub page_size: usize,
+}
+
+/// The `decay` option, unless a C program has since asked to keep its free memory.
+pub struct DecayInForce {
+    option: Decay,
+    never: Decay,
+}
+
+static KEEPS_FREE_MEMORY: AtomicBool = AtomicBool::new(false);
+
+/// Suspends decay, or resumes it.
+#[cfg(feature = "internal-capi")]
+pub fn keep_free_memory(keeps: bool) {
+    KEEPS_FREE_MEMORY.store(keeps, Relaxed);
+}
+
+impl core::ops::Deref for DecayInForce {
+    type Target = Decay;
+
+    fn deref(&self) -> &Decay {
+        if KEEPS_FREE_MEMORY.load(Relaxed) { &self.never } else { &self.option }
+    }
 }
 
 static SETTINGS: OnceLock<Settings> = OnceLock::new();
@@ -27,7 +49,10 @@ pub fn decide(config: &Config) -> &'static Settings {
         Settings {
             stated_limit: config.stated_limit(),
             plan: Plan::new(&options.placement),
-            decay: Decay::new(options.decay),
+            decay: DecayInForce {
+                option: Decay::new(options.decay),
+                never: Decay::new(core::time::Duration::MAX),
+            },
             cpus: thread::affinity().map_or(0, |cpus| cpus.len()),
             page_size: memory::page_size(),
             options,

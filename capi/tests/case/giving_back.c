@@ -44,6 +44,27 @@ CASE(locked_memory_decays, QUICK_DECAY) {
     at_most("MiB left after a trim", resident_mib() - before, 8);
 }
 
+static void fill_and_free(void) {
+    void **blocks = fill_many(16, MIB);
+    free_many(blocks, 16);
+    free(blocks);
+}
+
+/* A real-time program's way to have no more faults. The wait outlasts the default decay. */
+CASE(mallopt_keeps_free_memory, DEFAULTS) {
+    CHECK(mallopt(M_TRIM_THRESHOLD, -1) == 1 && mallopt(M_MMAP_MAX, 0) == 1);
+    fill_and_free();
+    sleep(10);
+    at_least("MiB", resident_mib(), 16);
+}
+
+CASE(decay_variable_overrides_mallopt, QUICK_DECAY) {
+    needs_numaheap();
+    CHECK(mallopt(M_TRIM_THRESHOLD, -1) == 1);
+    fill_and_free();
+    EVENTUALLY(resident_mib() < 3);
+}
+
 /* As an unprivileged daemon, under the usual `ulimit -l`. */
 CASE(mlockall_within_8_mib, DEFAULTS) {
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
