@@ -12,6 +12,8 @@ use numaheap::OnNode;
 fn for_each_node(test: fn(u32, OnNode)) {
     in_child(|| {
         kernel::move_to_cpu(kernel::allowed_cpus()[0]);
+        // Only the handle that allocates first has its `Config` in force.
+        drop(Block::new(1));
         for node in allowed_nodes() {
             test(node, OnNode::new(node).unwrap());
         }

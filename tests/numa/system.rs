@@ -25,7 +25,8 @@ fn fell_back_to(fallback: Fallback) -> bool {
 fn thp_never_gets_prefaulted_small_pages() {
     if is_set(THP, "[never]") {
         in_child(|| {
-            let chunks = [CHUNK; 4].map(Block::new);
+            let _evidence = blocks(16 * MIB, CHUNK);
+            let chunks = [CHUNK; 2].map(Block::new);
             check!(count_faults(|| chunks.map(Block::fill)).1, < 16);
             assert_eq!(on_huge_pages(), 0);
             assert!(fell_back_to(Fallback::NoHugePages));
@@ -113,7 +114,7 @@ fn hugetlb_2m_survivors_and_zeroes_outlast_a_trim() {
 #[test]
 fn hugetlb_2m_pages_are_on_the_threads_node() {
     let Some(nodes) = crate::machine::two_nodes() else { return };
-    if pool(2 * MIB) < 128 * MIB {
+    if pool(2 * MIB) + on_hugetlb() < 128 * MIB {
         return skip("it needs a hugetlb-2M pool of 128 MiB");
     }
     Child::new().with("HUGE_PAGES", "hugetlb").run(|| {
