@@ -25,6 +25,9 @@ const LULL: Duration = Duration::from_millis(20);
 const SOONEST: Duration = Duration::from_micros(500);
 const LATEST: Duration = Duration::from_millis(50);
 
+/// It is no more than this just after new blocks have been handed out.
+const AFTER_A_CALL: Duration = Duration::from_millis(4);
+
 /// Growth between scans. It doubles with each that leads to nothing.
 const LEAST_GROWTH: usize = HUGE_PAGE;
 const MOST_GROWTH: usize = 64 * MIB;
@@ -75,6 +78,8 @@ pub struct Surveyor {
     baseline: Tallies,
     credit: Credit,
     is_lending: bool,
+    /// The growth that has not yet called for collapsing.
+    uncollapsed: usize,
     /// Some huge pages may be full, and since when.
     collapse_since: Option<Duration>,
 }
@@ -91,6 +96,7 @@ impl Surveyor {
             baseline: [Tally::default(); _],
             credit: Credit::NONE,
             is_lending: false,
+            uncollapsed: 0,
             collapse_since: None,
         }
     }
@@ -98,15 +104,16 @@ impl Surveyor {
     /// Does what is due. Returns the time until more is, or `None` if nothing will be.
     pub fn work(&mut self) -> Option<Duration> {
         let now = clock::precise();
-        if evidence::take_survey_call() {
+        let is_called = evidence::take_survey_call();
+        if is_called {
             if now >= self.until {
                 // What was written before the watch began counts as growth.
                 (self.resident, self.enough) = (0, LEAST_GROWTH);
             }
-            (self.grew_at, self.collapse_since) = (now, self.collapse_since.or(Some(now)));
+            self.grew_at = self.grew_at.max(now.saturating_sub(16 * AFTER_A_CALL));
             self.keep_watching(now);
         }
-        if now < self.until || self.is_lending {
+        if is_called || now < self.until || self.is_lending {
             self.watch(now);
         }
         let calm = now - self.grew_at;
@@ -134,6 +141,10 @@ impl Surveyor {
         let growth = resident.saturating_sub(core::mem::replace(&mut self.resident, resident));
         if growth >= 64 * KIB {
             self.grew_at = now;
+        }
+        self.uncollapsed += growth;
+        if self.uncollapsed >= HUGE_PAGE {
+            (self.uncollapsed, self.collapse_since) = (0, self.collapse_since.or(Some(now)));
         }
         if self.is_lending {
             // The other half of the credit is for what is written before the next look.
@@ -182,7 +193,6 @@ impl Surveyor {
         }
         self.grown = 0;
         if filled > 0 {
-            self.collapse_since = self.collapse_since.or(Some(now));
             self.keep_watching(now);
         }
         if tallies.iter().map(|tally| tally.untouched + tally.begun).sum::<u32>() < WORTH_WATCHING {

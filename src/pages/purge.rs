@@ -156,6 +156,25 @@ pub fn release_now(run: Run) {
     discard(run);
 }
 
+/// Unmaps a large block, or part of one, unless that can't be done now.
+pub fn unmap_block(run: Run) -> Result<(), Run> {
+    let (region, extent) = (run.region(), run.extent());
+    if matches!(region.kind, Kind::Pooled(_)) || extent.shrunk_to(settings().page_size) != extent {
+        return Err(run);
+    }
+    let _purging = region.purge_lock.lock();
+    split_ends(region, extent);
+    // SAFETY: the pages are this run's, and it ends if the call succeeds.
+    if address_space::remove(region, &run.range(), false, |it| unsafe { memory::unmap(it) })
+        .is_err()
+    {
+        return Err(run);
+    }
+    run.end_block();
+    count_purged(region, decommit(run));
+    Ok(())
+}
+
 /// Frees the run as decommitted pages, and returns the bytes given back. The run is made of whole
 /// pages of the kernel's. Those that are pooled or locked can't be discarded, but can be unmapped.
 fn discard(run: Run) -> usize {

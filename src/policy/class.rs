@@ -45,7 +45,7 @@ impl Shape {
         let size = if class < 8 { 8 * (class + 1) } else { (class % 8 + 9) << (class / 8 + 2) };
         // A span holds enough blocks to make taking it from the arena rare, and wastes little
         // of itself. Beyond that, smaller is better: one block keeps a whole span.
-        let (fewest, wasted_share) = if size <= 4 * KIB { (8, 16) } else { (1, 32) };
+        let (fewest, wasted_share) = if size <= 4 * KIB { (8, 16) } else { (1, 16) };
         let mut span = PAGE;
         while span / size < fewest || span % size > span / wasted_share {
             span += PAGE;

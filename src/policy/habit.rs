@@ -29,6 +29,8 @@ pub struct Sample {
     count: usize,
     /// For a window: what the band and the heap owed when it was cut.
     pub stands_for: Option<[usize; 2]>,
+    /// Its blocks are large and nothing speaks against the band, so the first to be filled decides.
+    pub one_suffices: bool,
     is_complete: bool,
     /// How often it has been looked at in vain, and the bytes that are to pass before the next time.
     looks: usize,
@@ -40,17 +42,27 @@ impl Sample {
         parts: [const { 0..0 }; _],
         count: 0,
         stands_for: None,
+        one_suffices: false,
         is_complete: false,
         looks: 0,
         wait: 0,
     };
 
+    fn is_open(&self) -> bool {
+        !self.is_complete || (self.one_suffices && self.count < BLOCKS_MAX)
+    }
+
     pub fn parts(&self) -> &[Range<usize>] {
         &self.parts[..self.count]
     }
 
+    /// How much a verdict of dense has seen written.
     pub fn bytes(&self) -> usize {
-        self.parts().iter().map(Range::len).sum()
+        self.parts()
+            .iter()
+            .take(if self.one_suffices { 1 } else { BLOCKS_MAX })
+            .map(Range::len)
+            .sum()
     }
 }
 
@@ -75,13 +87,21 @@ impl Habit {
     /// Adds a block on small, untouched pages to the sample, if that has room.
     pub fn offer(&mut self, block: Range<usize>) {
         let sample = &mut self.sample;
-        if !sample.is_complete {
+        let stands_alone = !self.is_thin && block.len() >= HUGE_PAGE;
+        if sample.count == 0 {
+            sample.one_suffices = stands_alone;
+        }
+        if sample.is_open() && (stands_alone || !sample.one_suffices) {
             sample.parts[sample.count] = block;
             sample.count += 1;
             let fewest = if self.is_thin { BLOCKS_IN_DOUBT } else { 1 };
             sample.is_complete = sample.count == BLOCKS_MAX
                 || (sample.count >= fewest && sample.bytes() >= HUGE_PAGE);
         }
+    }
+
+    pub fn wants_blocks(&self) -> bool {
+        self.sample.is_open()
     }
 
     /// Makes a window the sample. The heap as a whole owes `heap_owes`.
@@ -118,7 +138,7 @@ impl Habit {
     /// Takes the result of a look at `seen`, and returns the verdict if there is one. The blocks may
     /// still be on their way to being written, so it takes more than `patience` looks to be thin.
     pub fn judge(&mut self, seen: &Sample, is_dense: bool, patience: usize) -> Option<bool> {
-        if !self.sample.is_complete || self.sample.parts() != seen.parts() {
+        if !self.sample.is_complete || self.sample.parts[0] != seen.parts[0] {
             return None;
         }
         self.sample.looks += 1;

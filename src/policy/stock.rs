@@ -16,7 +16,7 @@ const HALF_LIFE: u64 = 500;
 const SHARE: usize = 8;
 
 /// Enough to ride out a late wake-up of the helper, if four requests are not more.
-const AMPLE: usize = 16 * MIB;
+const AMPLE: usize = 8 * MIB;
 
 /// Stock that the program turns out not to want is waste, so there is never more than this.
 const MOST: usize = 32 * MIB;

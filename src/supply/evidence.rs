@@ -16,11 +16,12 @@ use crate::process::helper_state::HELPER;
 use crate::process::settings::settings;
 use crate::process::{budget, fallback, huge_pages};
 use crate::report::Fallback;
+use crate::sys::clock;
 use crate::sys::lock::Lock;
 use crate::sys::memory::Extent;
 use crate::sys::pagemap::Pagemap;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicU8, AtomicUsize};
+use core::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
 
 /// A few of the kernel's pages tell a filled block from one that has a byte here and there.
 const WINDOW: usize = 16 * KIB;
@@ -28,6 +29,9 @@ const WINDOW: usize = 16 * KIB;
 /// A block is judged by so many stretches of it, of this length at most.
 const PROBES: usize = 16;
 const PROBE: usize = 128 * KIB;
+
+/// So few are enough to tell that it has hardly been used.
+const FEW_PROBES: usize = 4;
 
 /// So much memory on small pages is worth the helper's survey, in a heap of twice as much.
 const WORTH_A_SURVEY: usize = 8 * MIB;
@@ -53,6 +57,7 @@ struct Summary {
 const DENSE: u8 = 1;
 const THIN: u8 = 2;
 const AWAITS_VERDICT: u8 = 4;
+const HAS_ITS_BLOCKS: u8 = 8;
 
 // SAFETY: it is made of atomics.
 static SUMMARIES: [Summary; Band::COUNT] = unsafe { core::mem::zeroed() };
@@ -118,6 +123,7 @@ impl Evidence {
             (habit.credit.is_open(), DENSE),
             (habit.is_thin, THIN),
             (habit.awaits_verdict(), AWAITS_VERDICT),
+            (!habit.wants_blocks(), HAS_ITS_BLOCKS),
         ];
         summary
             .flags
@@ -134,8 +140,11 @@ pub(super) fn review(want: &Want) {
     #[cold]
     fn look(band: Band, sample: &Sample) {
         let pagemap = open_pagemap(band);
-        let parts = sample.parts().iter().map(|part| Extent::between(part.start, part.end));
-        let is_dense = pagemap.is_some_and(|pagemap| are_dense(&pagemap, parts));
+        let mut parts = sample.parts().iter().map(|part| Extent::between(part.start, part.end));
+        let is_dense = pagemap.is_some_and(|pagemap| match sample.one_suffices {
+            true => parts.any(|part| are_dense(&pagemap, [part].into_iter())),
+            false => are_dense(&pagemap, parts),
+        });
         // Each other thread may ask twice before the one with the sample has written it.
         let patience = 1 + 2 * quota::threads().min(64);
         let mut evidence = EVIDENCE.lock();
@@ -178,8 +187,8 @@ pub fn open_pagemap(band: Band) -> Option<Pagemap> {
 }
 
 /// Stretches that are spread over `extent`. They are all of it if it is short.
-fn probes(extent: Extent) -> impl Iterator<Item = Extent> + Clone {
-    let count = extent.len.div_ceil(PROBE).min(PROBES);
+fn probes(extent: Extent, most: usize) -> impl Iterator<Item = Extent> + Clone {
+    let count = extent.len.div_ceil(PROBE).min(most);
     (0..count).map(move |index| {
         let part = Extent::between(
             extent.start + extent.len / count * index,
@@ -191,7 +200,7 @@ fn probes(extent: Extent) -> impl Iterator<Item = Extent> + Clone {
 }
 
 fn are_dense(pagemap: &Pagemap, extents: impl Iterator<Item = Extent> + Clone) -> bool {
-    let mut probes = extents.flat_map(probes);
+    let mut probes = extents.flat_map(|extent| probes(extent, PROBES));
     let all: usize = probes.clone().map(|probe| probe.len).sum();
     let mut unwritten = 0;
     probes.all(|probe| {
@@ -202,9 +211,9 @@ fn are_dense(pagemap: &Pagemap, extents: impl Iterator<Item = Extent> + Clone) -
 
 /// Whether the kernel says that less than an eighth of `extent` has been written.
 pub(super) fn is_barely_written(extent: Extent) -> bool {
-    let (all, mut written) = (probes(extent).map(|probe| probe.len).sum::<usize>(), 0);
+    let (all, mut written) = (probes(extent, FEW_PROBES).map(|probe| probe.len).sum::<usize>(), 0);
     Pagemap::open().is_some_and(|pagemap| {
-        probes(extent).all(|probe| {
+        probes(extent, FEW_PROBES).all(|probe| {
             written += pagemap.written(probe);
             written < all / 8
         })
@@ -230,7 +239,7 @@ pub(super) fn note(want: &Want, Taken { run, source, patched }: &Taken) {
     }
     let summary = &SUMMARIES[band.index()];
     match *source {
-        Source::Thin(bytes) if bytes >= want.bytes && !has(band, AWAITS_VERDICT) => {
+        Source::Thin(bytes) if bytes >= want.bytes && !has(band, HAS_ITS_BLOCKS) => {
             let (mut evidence, start) = (EVIDENCE.lock(), run.extent().start);
             evidence.habits[band.index()].offer(start..start + want.bytes);
             evidence.publish(band);
@@ -276,8 +285,11 @@ fn sample_if(
 
 /// Notes that `bytes` lie on small pages that may deserve huge ones.
 pub(super) fn call_for_survey(bytes: usize) {
+    static WOKEN_AT: AtomicU64 = AtomicU64::new(0);
     if UNSURVEYED.fetch_add(bytes, Relaxed) + bytes >= WORTH_A_SURVEY && is_survey_wanted() {
-        HELPER.wake();
+        // A helper that has just been woken looks again within milliseconds by itself.
+        let now = clock::millis();
+        if WOKEN_AT.swap(now / 4, Relaxed) == now / 4 { HELPER.call() } else { HELPER.wake() }
     }
 }
 

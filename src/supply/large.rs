@@ -190,21 +190,22 @@ pub(super) fn note_miss(cache: &Cache) {
 /// Frees a run that is all or the end of a block of `length`.
 pub(super) fn give_up(run: Run, length: Pages) {
     let bytes = run.pages().bytes();
+    // glibc unmaps a block that is no chunk. Here it stays if it is in RAM and on its node.
+    let (extent, site) = (run.extent(), run.region().account.site);
+    let is_astray = |address| settings().plan.is_astray(address, site);
     if length.bytes() <= CHUNK_MAX {
         run.release();
-    } else if settings::mappings_are_locked() {
-        purge::release_now(run);
+    } else if settings::mappings_are_locked()
+        || evidence::is_barely_written(extent)
+        || [extent.start, extent.end() - 1].into_iter().any(is_astray)
+    {
+        purge::unmap_block(run).unwrap_or_else(|run| {
+            contents::shed(&run);
+            purge::release_now(run);
+        });
     } else {
-        // glibc would unmap it. It stays only if it is in RAM, and on its node.
         contents::shed(&run);
-        let (extent, site) = (run.extent(), run.region().account.site);
-        let is_astray = |address| settings().plan.is_astray(address, site);
-        match evidence::is_barely_written(extent)
-            || [extent.start, extent.end() - 1].into_iter().any(is_astray)
-        {
-            true => purge::release_now(run),
-            false => run.release(),
-        }
+        run.release();
     }
     if budget::memory_is_low() {
         relieve_soon(bytes);

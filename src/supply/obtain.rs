@@ -101,6 +101,7 @@ pub fn hand_out(want: &Want, mut taken: Taken) -> Run {
     evidence::note(want, &taken);
     if let Source::Bet(bytes @ ..=CHUNK_MAX) = taken.source
         && want.bytes <= CHUNK_MAX
+        && want.purpose == Purpose::Block
         && want.is_packed()
         && let Some(arena) = Arena::of(taken.run.region())
     {
