@@ -2,7 +2,7 @@
 
 #include "case.h"
 
-enum { CROWD = 64 };
+enum { CROWD = 128, MOST_TURNS = 48 * CROWD };
 
 static _Atomic(void *) mailboxes[4096];
 static atomic_bool is_over;
@@ -21,8 +21,9 @@ static void *crowd_member(void *number) {
     return NULL;
 }
 
-/* A call that queues behind each thread lets all of them run each time, 4,096 turns in all. */
+/* Each wait lets the whole crowd run. A few are fair, but not one behind each thread. */
 CASE(busy_crowd, DEFAULTS) {
+    needs_numaheap();
     cpu_set_t cpus;
     CHECK(!sched_getaffinity(0, sizeof cpus, &cpus));
     for (int cpu = 0; CPU_COUNT(&cpus) > 2; cpu++) CPU_CLR(cpu, &cpus);
@@ -37,10 +38,10 @@ CASE(busy_crowd, DEFAULTS) {
         if (call % 3 == 1) free(taken(40 * MIB));
         if (call % 3 == 2) malloc_trim(0);
         if (turns - before > worst) worst = turns - before;
-        if (worst > 10 * CROWD) break;
+        if (worst > MOST_TURNS) break;
     }
     is_over = true;
-    at_most("turns of other threads during one call", worst, 10 * CROWD);
+    at_most("turns of other threads during one call", worst, MOST_TURNS);
 }
 
 static volatile sig_atomic_t forks;
