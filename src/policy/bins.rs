@@ -41,7 +41,7 @@ pub const SPARE_MAX: usize = 4 * MIB;
 /// What all threads' bins may hold together in a heap of `bytes`, if so many threads can be `busy`
 /// at once. A bin is half full on average, so half of this is what they do hold.
 pub fn cap(bytes: usize, busy: usize) -> usize {
-    busy.max(1) * 4 * MIB + bytes / 16
+    busy.max(1) * 2 * MIB + bytes / 16
 }
 
 /// The capacity of a bin of `class` that misses while the bins are over their cap. It keeps what

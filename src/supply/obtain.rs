@@ -67,7 +67,7 @@ fn take_resident(arena: &'static Arena, want: &Want) -> Option<Taken> {
         // Were spares taken for every new span, threads would be for ever taking each other's. So for
         // a span they are left alone while they are a small share of the heap.
         let spare: usize = Shards::in_use(arena).map(|shard| shard.sums().spare).sum();
-        let least = if let Purpose::Span(_) = want.purpose { budget::negligible() } else { 0 };
+        let least = if let Purpose::Span(_) = want.purpose { budget::negligible() / 4 } else { 0 };
         (spare > least).then(|| Shards::in_use(arena).for_each(Shard::release_spares))?;
         take(arena, want)
     };

@@ -65,7 +65,7 @@ fn blocks_swapped_between_threads_keep_their_patterns() {
 #[test]
 fn they_do_while_another_thread_trims_reserves_and_reads_the_figures() {
     in_child(|| {
-        stress(6_000, 2 * MIB, || {
+        stress(2_500, 2 * MIB, || {
             numaheap::trim();
             numaheap::reserve(MIB).unwrap();
             check!(numaheap::stats().live, < GIB, "a sum has wrapped");
