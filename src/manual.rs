@@ -9,6 +9,9 @@ mod readme {}
 #[doc = include_str!("../docs/diagnostics.md")]
 mod diagnostics {}
 
+#[doc = include_str!("../docs/memory.md")]
+mod memory {}
+
 #[cfg(all(feature = "allocator-api2", target_os = "linux"))]
 #[doc = include_str!("../docs/numa.md")]
 mod numa {}

@@ -10,7 +10,7 @@
 //! let machine = Topology::from_synthetic("package:2 [numa] l3:1 core:4 pu:2")?;
 //! let workers = &machine.binding_order()[..3];
 //! assert_eq!(workers, [0, 2, 4]);
-//! assert_eq!(machine.helper_cpu(workers), Some(6)); // run with NUMAHEAP_HELPER=6
+//! assert_eq!(machine.helper_cpu(workers), Some(6)); // run with NUMAHEAP_HELPER=cpu:6
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
