@@ -5,26 +5,37 @@
 //! So the helper leaves for each of these calls, and one that comes back is like its caller.
 
 use crate::error::null_with;
-use core::ffi::{CStr, c_char, c_int, c_void};
+use core::ffi::{c_char, c_int, c_void};
 use core::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use libc::{gid_t, uid_t};
 
-/// The definition of `name` that ours hides.
-fn original(name: &CStr, cache: &AtomicPtr<c_void>) -> Option<*mut c_void> {
+/// The definition of `name`, a C string, that ours hides.
+fn original(name: &str, cache: &AtomicPtr<c_void>) -> Option<*mut c_void> {
     if cache.load(Relaxed).is_null() {
-        // SAFETY: the name is a C string.
-        cache.store(unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }, Relaxed);
+        // SAFETY: the name ends in a zero byte.
+        cache.store(unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast()) }, Relaxed);
     }
     Some(cache.load(Relaxed)).filter(|function| !function.is_null())
 }
 
 macro_rules! without_helper {
-    ($($name:ident($($parameter:ident: $type:ty),*);)*) => {$(
+    ($($(#[$condition:meta])? $name:ident($($parameter:ident: $type:ty),*);)*) => {
+        #[allow(non_snake_case, reason = "as the functions are named")]
+        struct Originals { $($(#[$condition])? $name: AtomicPtr<c_void>,)* }
+
+        static ORIGINALS: Originals = Originals { $($(#[$condition])? $name: AtomicPtr::new(core::ptr::null_mut()),)* };
+
+        /// Looks them all up ahead, since a signal handler or a child of `vfork` can't.
+        pub fn find_originals() {
+            $($(#[$condition])? original(concat!(stringify!($name), "\0"), &ORIGINALS.$name);)*
+            // SAFETY: the call only forgets that an older C library lacks one of them.
+            unsafe { libc::dlerror() };
+        }
+
+        $($(#[$condition])?
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($parameter: $type),*) -> c_int {
-            static CACHE: AtomicPtr<c_void> = AtomicPtr::new(core::ptr::null_mut());
-            let name = CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes());
-            let Some(function) = name.ok().and_then(|name| original(name, &CACHE)) else {
+            let Some(function) = original(concat!(stringify!($name), "\0"), &ORIGINALS.$name) else {
                 null_with::<u8>(libc::ENOSYS);
                 return -1;
             };
@@ -33,8 +44,8 @@ macro_rules! without_helper {
             heap::without_helper(|| unsafe {
                 core::mem::transmute::<*mut c_void, unsafe extern "C" fn($($type),*) -> c_int>(function)($($parameter),*)
             })
-        }
-    )*};
+        })*
+    };
 }
 
 without_helper! {
@@ -54,10 +65,7 @@ without_helper! {
     initgroups(user: *const c_char, group: gid_t);
     capset(header: *mut c_void, data: *const c_void);
     _Fork();
-}
-
-// Its last three arguments are optional, and these processors pass them as they would fixed ones.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-without_helper! {
+    // Its last three arguments are optional, and these processors pass them as they would fixed ones.
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     clone(main: *mut c_void, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut c_void, storage: *mut c_void, child_id: *mut c_void);
 }

@@ -28,6 +28,7 @@ extern "C" fn at_load(_count: c_int, _arguments: Strings, environment: Strings) 
         }
     }
     watch_forks();
+    crate::alone::find_originals();
 }
 
 /// `fork` must take the heap's locks last, since a thread may allocate while it holds any other.

@@ -35,11 +35,19 @@ fn each_lock(mut visit: impl FnMut(&'static dyn Hold)) {
     visit(permanent::lock());
 }
 
+fn any_lock(test: impl Fn(&dyn Hold) -> bool) -> bool {
+    let mut is_so = false;
+    each_lock(|lock| is_so |= test(lock));
+    is_so
+}
+
 /// Whether this is a signal handler whose thread was holding one of the heap's locks.
 fn has_interrupted_the_heap() -> bool {
-    let mut is_so = false;
-    each_lock(|lock| is_so |= lock.is_held_by_this_thread());
-    is_so
+    any_lock(|lock| lock.is_held_by(sync::this_thread()))
+}
+
+fn ban_helper() {
+    helper::ban(|| any_lock(|lock| lock.holds_up_others()));
 }
 
 /// Installs the fork handlers, the first time.
@@ -71,7 +79,7 @@ pub fn without_helper<R>(work: impl FnOnce() -> R) -> R {
     let _ban = helper::is_ours().then(|| {
         let has_interrupted = has_interrupted_the_heap();
         BANS.set(BANS.get() + 1);
-        helper::ban(has_interrupted);
+        ban_helper();
         Ban(if has_interrupted { Afterwards::Nothing } else { Afterwards::Resume })
     });
     work()
@@ -88,7 +96,7 @@ extern "C" fn before_fork() {
             | if has_interrupted { 0 } else { HAS_LOCKS },
     );
     if has_ban {
-        helper::ban(has_interrupted);
+        ban_helper();
     }
     if !has_interrupted {
         helper::hand_over();
@@ -117,6 +125,12 @@ extern "C" fn after_fork_in_parent() {
 
 extern "C" fn after_fork_in_child() {
     after_fork();
+    // A helper that could not leave was waiting for a lock. It takes memory out of the books before
+    // it does that, so its own locks guard nothing half done, and at worst that memory is lost.
+    if let Some(helper) = helper::lock_holder() {
+        // SAFETY: this process does not have that thread.
+        each_lock(|lock| _ = lock.is_held_by(helper).then(|| unsafe { lock.open() }));
+    }
     let outer_forks = (FORKS.get() & (u64::MAX / 3 * HAS_BAN)).count_ones();
     helper::reset_in_child(BANS.get() + outer_forks);
     life::after_fork_in_child();

@@ -93,7 +93,7 @@ unsafe fn refill(class: Class, config: &Config) -> *mut u8 {
 
 /// The same. It tells `note` the address of a block that it knows to hold zeroes.
 #[inline(always)]
-unsafe fn refill_noting_zero(class: Class, config: &Config, note: impl FnOnce(usize)) -> *mut u8 {
+unsafe fn refill_noting_zero(class: Class, config: &Config, note: impl Fn(usize)) -> *mut u8 {
     // SAFETY: as the caller promises.
     unsafe { small::retreat(class) };
     let refill = || {
@@ -101,7 +101,7 @@ unsafe fn refill_noting_zero(class: Class, config: &Config, note: impl FnOnce(us
         is_zero.then(|| note(block.address()));
         Some(block.into_address())
     };
-    sampler::after_miss(class, || after_miss(config, refill))
+    sampler::after_miss(class, &note, || after_miss(config, refill))
 }
 
 #[inline(never)]
@@ -141,14 +141,14 @@ pub fn allocate_zeroed(layout: Layout, config: &Config) -> *mut u8 {
 /// Leaves a block untouched that has never been used.
 #[inline(never)]
 fn allocate_zeroed_sparingly(class: Class, size: usize, config: &Config) -> *mut u8 {
-    let mut zero = 0;
+    let zero = core::cell::Cell::new(0);
     // SAFETY: a miss is followed by its refill. The block is new, and this long.
     unsafe {
         let block = match small::take(class) {
             Some(block) => pointer(block.into_address()),
-            None => refill_noting_zero(class, config, |address| zero = address),
+            None => refill_noting_zero(class, config, |address| zero.set(address)),
         };
-        if !block.is_null() && block.addr() != zero {
+        if !block.is_null() && block.addr() != zero.get() {
             block.write_bytes(0, size);
         }
         block

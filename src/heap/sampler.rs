@@ -138,22 +138,28 @@ fn remove(block: usize) -> Option<Sample> {
     sample.inspect(|_| _ = count.fetch_sub(1, Relaxed))
 }
 
-/// Runs the `refill` that follows a miss, and samples the block if its turn has come.
+/// Runs the `refill` that follows a miss, and samples the block if its turn has come. A block
+/// that takes its place is passed to `note_zero` if it is known to hold zeroes.
 #[inline(always)]
-pub fn after_miss(class: Class, refill: impl FnOnce() -> *mut u8) -> *mut u8 {
+pub fn after_miss(
+    class: Class,
+    note_zero: impl Fn(usize),
+    refill: impl FnOnce() -> *mut u8,
+) -> *mut u8 {
     #[cold]
     #[inline(never)]
-    fn exchange(ordinary: usize, class: Class, weight: usize) -> Option<usize> {
+    fn exchange(ordinary: usize, class: Class, weight: usize) -> Option<(usize, bool)> {
         let arena = Arena::current()?;
-        let block =
-            small::allocate_direct(arena, Client::Sampler, class, Reach::Nearest)?.0.into_address();
+        let (block, is_zero) =
+            small::allocate_direct(arena, Client::Sampler, class, Reach::Nearest)?;
+        let block = block.into_address();
         // SAFETY: that block is new, and the program gets this one in its place.
         unsafe {
             small::put(Block::from_address(ordinary), class)
                 .unwrap_or_else(|it| small::flush(it, class))
         };
         record(block, class.size(), weight);
-        Some(block)
+        Some((block, is_zero))
     }
 
     let weight = match life::attached() {
@@ -164,7 +170,9 @@ pub fn after_miss(class: Class, refill: impl FnOnce() -> *mut u8) -> *mut u8 {
     if weight == 0 || block.is_null() {
         return block;
     }
-    exchange(block.addr(), class, weight).map_or(block, pointer)
+    let Some((sampled, is_zero)) = exchange(block.addr(), class, weight) else { return block };
+    is_zero.then(|| note_zero(sampled));
+    pointer(sampled)
 }
 
 /// Frees a small block if it is a sampled one.

@@ -5,7 +5,7 @@ use crate::spans::Block;
 use crate::sys::lock::Hold;
 
 #[inline(always)]
-pub fn after_miss(_: Class, refill: impl FnOnce() -> *mut u8) -> *mut u8 {
+pub fn after_miss(_: Class, _: impl Fn(usize), refill: impl FnOnce() -> *mut u8) -> *mut u8 {
     refill()
 }
 

@@ -8,7 +8,7 @@ use crate::process::settings::settings;
 use crate::report::Fallback;
 use crate::supply::{evidence, stock};
 use crate::sys::bare_thread::{self, BareThread};
-use crate::sys::{clock, sandbox, thread};
+use crate::sys::{clock, sandbox, sync, thread};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU32, AtomicU64};
 use core::time::Duration;
@@ -32,6 +32,9 @@ static PROCESS: AtomicU32 = AtomicU32::new(0);
 
 /// The main thread's, just before the helper started.
 static PRIVILEGES: AtomicU64 = AtomicU64::new(0);
+
+/// What the locks that a helper holds say. It is the same for each, and zero before the first.
+static LOCK_HOLDER: AtomicU32 = AtomicU32::new(0);
 
 static NOT_BEFORE: AtomicU64 = AtomicU64::new(0);
 static FORKED_AT: AtomicU64 = AtomicU64::new(0);
@@ -90,7 +93,12 @@ fn start() {
     });
 }
 
+pub fn lock_holder() -> Option<u32> {
+    Some(LOCK_HOLDER.load(Relaxed)).filter(|&number| number != 0)
+}
+
 fn main() {
+    LOCK_HOLDER.store(sync::this_thread(), Relaxed);
     if !bare_thread::leave_descriptors() {
         return give_up();
     }
@@ -105,13 +113,13 @@ fn give_up() {
     HELPER.leave();
 }
 
-/// Sends the helper away until [`lift_ban`], and waits until the kernel no longer counts it. A caller
-/// that `has_interrupted` the heap on its own thread does not wait for long.
-pub fn ban(has_interrupted: bool) {
+/// Sends the helper away until [`lift_ban`], and waits until the kernel no longer counts it. A signal
+/// handler whose thread `holds_it_up` with a lock does not wait for long.
+pub fn ban(holds_it_up: impl Fn() -> bool) {
     HELPER.ban();
     let deadline = clock::millis() + HANDLERS_PATIENCE;
     while !HELPER.has_left(Duration::from_millis(10)) {
-        if THREAD.is_missing() || (has_interrupted && clock::millis() > deadline) {
+        if THREAD.is_missing() || (clock::millis() > deadline && holds_it_up()) {
             return;
         }
     }

@@ -11,5 +11,5 @@ mod survey;
 mod tend;
 mod work;
 
-pub use life::{Afterwards, attend, ban, is_ours, lift_ban, prepare, reset_in_child};
+pub use life::{Afterwards, attend, ban, is_ours, lift_ban, lock_holder, prepare, reset_in_child};
 pub use tend::hand_over;

@@ -53,8 +53,8 @@ impl Scope {
         }
         let spare = idle | huge.decommitted();
         match idle {
+            _ if spare == WHOLE && (idle != 0 || huge.sheets > 0) => WHOLE,
             0 => 0,
-            _ if spare == WHOLE => WHOLE,
             _ if settings().page_size <= PAGE => idle,
             _ => {
                 // The kernel's pages are pairs of ours.

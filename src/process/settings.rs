@@ -3,6 +3,7 @@
 use super::placement::Plan;
 use crate::options::{Config, Options};
 use crate::policy::decay::Decay;
+use crate::sys::call::Errno;
 use crate::sys::{headroom, memory, thread};
 use core::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::OnceLock;
@@ -87,6 +88,18 @@ static MAPPINGS_ARE_LOCKED: AtomicBool = AtomicBool::new(false);
 /// Whether `mlockall` was in force for the latest mapping.
 pub fn mappings_are_locked() -> bool {
     MAPPINGS_ARE_LOCKED.load(Relaxed)
+}
+
+/// Whether `mlockall` is in force now. No call reports that, but it keeps a new page from being discarded.
+pub fn probe_locking() -> bool {
+    if let Ok(page) = memory::reserve(memory::page_size()) {
+        // SAFETY: the mapping is new, and nobody else knows of it.
+        unsafe {
+            note_fresh_mapping(memory::discard(page) == Err(Errno(libc::EINVAL)));
+            _ = memory::unmap(page);
+        }
+    }
+    mappings_are_locked()
 }
 
 pub fn note_fresh_mapping(is_locked: bool) {

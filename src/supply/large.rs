@@ -195,7 +195,7 @@ pub(super) fn give_up(run: Run, length: Pages) {
     let is_astray = |address| settings().plan.is_astray(address, site);
     if length.bytes() <= CHUNK_MAX {
         run.release();
-    } else if settings::mappings_are_locked()
+    } else if settings::probe_locking()
         || evidence::is_barely_written(extent)
         || [extent.start, extent.end() - 1].into_iter().any(is_astray)
     {

@@ -187,6 +187,7 @@ fn remap(run: Run, size: usize, new: Layout) -> Result<Direct, Run> {
 fn move_in_pieces(mut block: Large, moved: &Large, size: usize, is_owed: bool) {
     let (start, mut offset) = (block.address(), 0);
     if let Large::Run(run) = &block {
+        settings::probe_locking();
         contents::shed(run);
     }
     loop {

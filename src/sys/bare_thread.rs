@@ -5,7 +5,7 @@
 //! Starting one allocates nothing and takes no lock, so it can be done inside any call to the heap.
 //!
 //! The price is that the thread has no thread-local storage but `errno`. It may call the C library
-//! only for system calls, the clock and `memcpy`'s kind.
+//! only for `memcpy`'s kind, since any other function may have a preloaded wrapper that uses some.
 
 use super::call::{call, keeping_errno};
 use super::memory::{self, Extent};

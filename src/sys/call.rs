@@ -19,20 +19,69 @@ pub static INTERCEPTOR: std::sync::OnceLock<Interceptor> = std::sync::OnceLock::
 /// # Safety
 /// The call must be sound with these arguments.
 pub unsafe fn call<const N: usize>(number: c_long, arguments: [usize; N]) -> Result<usize, Errno> {
-    let mut all = [0; 6];
-    all[..N].copy_from_slice(&arguments);
     #[cfg(test)]
-    INTERCEPTOR.get().map_or(Ok(()), |intercept| intercept(number, &all))?;
-    let [a, b, c, d, e, f] = all;
-    // SAFETY: the caller vouches for the call, and `errno` belongs to this thread.
-    unsafe {
-        let errno = libc::__errno_location();
-        let before = *errno;
-        match libc::syscall(number, a, b, c, d, e, f) {
-            -1 => Err(Errno(errno.replace(before))),
-            result => Ok(result as usize),
+    INTERCEPTOR.get().map_or(Ok(()), |intercept| intercept(number, &padded(arguments)))?;
+    // SAFETY: as the caller promises.
+    unsafe { raw(number, arguments) }
+}
+
+/// The same, unseen by tests, and made again for as long as signals interrupt it.
+///
+/// # Safety
+/// As for [`call`].
+pub unsafe fn uninterrupted<const N: usize>(
+    number: c_long,
+    arguments: [usize; N],
+) -> Result<usize, Errno> {
+    loop {
+        // SAFETY: as the caller promises.
+        match unsafe { raw(number, arguments) } {
+            Err(Errno(libc::EINTR)) => {}
+            result => return result,
         }
     }
+}
+
+fn padded<const N: usize>(arguments: [usize; N]) -> [usize; 6] {
+    core::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0))
+}
+
+/// The bare instruction. A preloaded wrapper of `syscall` may allocate, or use thread-local storage.
+///
+/// # Safety
+/// As for [`call`].
+pub(super) unsafe fn raw<const N: usize>(
+    number: c_long,
+    arguments: [usize; N],
+) -> Result<usize, Errno> {
+    let [a, b, c, d, e, f] = padded(arguments);
+    let result: isize;
+    // SAFETY: the caller vouches for the call, and these are the registers that the kernel uses.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        core::arch::asm!(
+            "syscall", inlateout("rax") number as isize => result,
+            in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f,
+            lateout("rcx") _, lateout("r11") _, options(nostack),
+        );
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        core::arch::asm!(
+            "svc 0", in("x8") number, inlateout("x0") a => result,
+            in("x1") b, in("x2") c, in("x3") d, in("x4") e, in("x5") f, options(nostack),
+        );
+    }
+    // SAFETY: the caller vouches for the call, and `errno` belongs to this thread.
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    unsafe {
+        result = keeping_errno(|| match libc::syscall(number, a, b, c, d, e, f) {
+            -1 => -*libc::__errno_location() as isize,
+            result => result as isize,
+        });
+    }
+    if (-4095..0).contains(&result) { Err(Errno(-result as c_int)) } else { Ok(result as usize) }
 }
 
 /// Runs `work`, which may call the C library, and leaves `errno` as it was.

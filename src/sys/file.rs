@@ -8,7 +8,7 @@
 use core::fmt::{self, Write};
 use core::str::{self, FromStr};
 
-use libc::c_long;
+use super::call::{raw, uninterrupted};
 
 /// Bounds a path and a piece of a file. A Kubernetes cgroup's path, the longest that we meet,
 /// takes about 300 bytes; `PATH_MAX` would be a quarter of the smallest thread's stack.
@@ -53,22 +53,6 @@ impl<const N: usize> Write for Text<N> {
     }
 }
 
-/// Makes a system call again for as long as signals interrupt it. `errno` is left as it was: the
-/// program may be between a failed call of its own and looking at the reason.
-pub fn uninterrupted(mut call: impl FnMut() -> c_long) -> Option<usize> {
-    // SAFETY: libc returns the address of this thread's `errno`, valid while the thread lives.
-    unsafe {
-        let errno = libc::__errno_location();
-        let saved = *errno;
-        let mut result = call();
-        while result < 0 && *errno == libc::EINTR {
-            result = call();
-        }
-        *errno = saved;
-        usize::try_from(result).ok()
-    }
-}
-
 /// A descriptor that is open for reading.
 pub struct File(usize);
 
@@ -78,28 +62,24 @@ impl File {
     pub fn open(path: fmt::Arguments) -> Option<Self> {
         let mut name = Text::<CAPACITY>::new();
         write!(name, "{path}\0").ok()?;
-        let here = c_long::from(libc::AT_FDCWD);
-        let flags = c_long::from(libc::O_RDONLY | libc::O_CLOEXEC);
+        let flags = (libc::O_RDONLY | libc::O_CLOEXEC) as usize;
+        let arguments = [libc::AT_FDCWD as usize, name.bytes.as_ptr().expose_provenance(), flags];
         // SAFETY: the name ends in a zero byte and outlives the call.
-        uninterrupted(|| unsafe {
-            libc::syscall(libc::SYS_openat, here, name.bytes.as_ptr(), flags)
-        })
-        .map(Self)
+        unsafe { uninterrupted(libc::SYS_openat, arguments) }.ok().map(Self)
     }
 
     /// Fills `into` with the bytes from `offset` on.
     pub fn fill_from(&self, offset: u64, into: &mut [u8]) -> Option<()> {
-        let (buffer, len) = (into.as_mut_ptr(), into.len());
-        // SAFETY: the kernel writes at most `len` bytes to memory that we hold exclusively.
-        let read = || unsafe { libc::syscall(libc::SYS_pread64, self.0, buffer, len, offset) };
-        (uninterrupted(read)? == len).then_some(())
+        let arguments =
+            [self.0, into.as_mut_ptr().expose_provenance(), into.len(), offset as usize];
+        // SAFETY: the kernel writes at most `into.len()` bytes to memory that we hold exclusively.
+        (unsafe { uninterrupted(libc::SYS_pread64, arguments) } == Ok(into.len())).then_some(())
     }
 
     fn read(&self, into: &mut [u8]) -> Option<usize> {
-        // SAFETY: the kernel writes at most `into.len()` bytes to memory that we hold exclusively.
-        uninterrupted(|| unsafe {
-            libc::syscall(libc::SYS_read, self.0, into.as_mut_ptr(), into.len())
-        })
+        let arguments = [self.0, into.as_mut_ptr().expose_provenance(), into.len()];
+        // SAFETY: as above.
+        unsafe { uninterrupted(libc::SYS_read, arguments) }.ok()
     }
 }
 
@@ -107,7 +87,7 @@ impl Drop for File {
     fn drop(&mut self) {
         // Linux closes the descriptor even when it reports an interruption, so never try again.
         // SAFETY: the descriptor is ours, and this is its last use.
-        unsafe { libc::syscall(libc::SYS_close, self.0) };
+        _ = unsafe { raw(libc::SYS_close, [self.0]) };
     }
 }
 
@@ -234,17 +214,6 @@ mod tests {
         assert_eq!(lines(format_args!("{}", tree.root()), |_| ()), None);
         assert_eq!(lines(format_args!("{:/<2000}", ""), |_| ()), None);
         assert_eq!(std::io::Error::last_os_error().raw_os_error(), before);
-    }
-
-    #[test]
-    fn an_interrupted_call_is_made_again() {
-        let mut results = [-1, -1, 7].into_iter();
-        let result = uninterrupted(|| {
-            // SAFETY: this thread's own `errno`.
-            unsafe { *libc::__errno_location() = libc::EINTR };
-            results.next().unwrap()
-        });
-        assert_eq!(result, Some(7));
     }
 
     #[test]

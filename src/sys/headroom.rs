@@ -4,8 +4,9 @@
 //! heap asks first. Nothing is remembered between questions, because a container can be resized,
 //! and a process moved to another cgroup, at any time.
 
+use super::call::uninterrupted;
 use super::cgroup;
-use super::file::{self, addressable, uninterrupted};
+use super::file::{self, addressable};
 use super::topology::{Node, Topology};
 
 /// One bound on the process's memory, in bytes.
@@ -60,9 +61,10 @@ fn ram_from_sysinfo() -> Option<Headroom> {
     // SAFETY: the structures hold only integers, for which zero is valid.
     let (mut info, mut usage): (libc::sysinfo, libc::rusage) = unsafe { core::mem::zeroed() };
     // SAFETY: the pointer is to a live structure of the type that the call fills.
-    uninterrupted(|| unsafe { libc::sysinfo(&mut info) }.into())?;
+    unsafe { uninterrupted(libc::SYS_sysinfo, [(&raw mut info).expose_provenance()]) }.ok()?;
+    let arguments = [libc::RUSAGE_SELF as usize, (&raw mut usage).expose_provenance()];
     // SAFETY: likewise.
-    uninterrupted(|| unsafe { libc::getrusage(libc::RUSAGE_SELF, &mut usage) }.into())?;
+    unsafe { uninterrupted(libc::SYS_getrusage, arguments) }.ok()?;
     #[allow(clippy::useless_conversion, reason = "the counts have 32 bits on some targets")]
     let bytes = |count| addressable(u64::from(count).saturating_mul(info.mem_unit.into()));
     let limit = bytes(info.totalram);

@@ -41,8 +41,7 @@ impl<T> Lock<T> {
 
     /// Takes the lock, unless it is `thread` that has it now.
     pub fn lock_unless_held_by(&self, thread: u32) -> Option<Guard<'_, T>> {
-        self.try_lock()
-            .or_else(|| (self.state.load(Relaxed) & !AWAITED != thread).then(|| self.lock()))
+        self.try_lock().or_else(|| (!self.is_held_by(thread)).then(|| self.lock()))
     }
 
     /// Waits for the lock. Returns false if this thread holds it already, for a `fork`.
@@ -75,7 +74,11 @@ pub trait Hold {
     /// Takes the lock without a guard.
     fn hold(&self);
 
-    fn is_held_by_this_thread(&self) -> bool;
+    /// Whether the thread with this number from `this_thread` holds it.
+    fn is_held_by(&self, thread: u32) -> bool;
+
+    /// Whether this thread holds it, and another may be waiting.
+    fn holds_up_others(&self) -> bool;
 
     /// Opens the lock, whether or not it is held.
     ///
@@ -89,8 +92,12 @@ impl<T> Hold for Lock<T> {
         core::mem::forget(self.lock());
     }
 
-    fn is_held_by_this_thread(&self) -> bool {
-        self.state.load(Relaxed) & !AWAITED == this_thread()
+    fn is_held_by(&self, thread: u32) -> bool {
+        self.state.load(Relaxed) & !AWAITED == thread
+    }
+
+    fn holds_up_others(&self) -> bool {
+        self.state.load(Relaxed) == this_thread() | AWAITED
     }
 
     #[inline]

@@ -5,6 +5,7 @@
 
 use super::call::{Errno, call};
 use core::ptr;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use libc::c_int;
 
 /// A range of addresses.
@@ -51,8 +52,17 @@ pub fn page_size() -> usize {
     if let Some(&(page, _)) = super::fault::PAGE_SIZES.get() {
         return page;
     }
-    // SAFETY: `sysconf` only reads a value that the loader stored.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+    real_page_size()
+}
+
+/// The same, whatever a test pretends. Only the first call, a worker's, goes to the C library.
+pub(super) fn real_page_size() -> usize {
+    static SIZE: AtomicUsize = AtomicUsize::new(0);
+    if SIZE.load(Relaxed) == 0 {
+        // SAFETY: the function only reads a value that the loader stored.
+        SIZE.store(unsafe { libc::getauxval(libc::AT_PAGESZ) } as usize, Relaxed);
+    }
+    SIZE.load(Relaxed)
 }
 
 /// Whether this process has turned transparent huge pages off with `prctl`.

@@ -31,3 +31,5 @@ pub mod sync;
 pub mod table;
 pub mod thread;
 pub mod topology;
+#[cfg(all(target_pointer_width = "64", any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod vdso;

@@ -2,7 +2,7 @@
 
 use super::call::call;
 use super::file::{self, File};
-use super::memory::Extent;
+use super::memory::{self, Extent};
 use super::sandbox;
 
 const PRESENT: u64 = 1 << 63;
@@ -48,7 +48,7 @@ impl Pagemap {
 
     /// Visits each page that `extent` overlaps, unless the kernel stops answering.
     pub fn each(&self, extent: Extent, mut visit: impl FnMut(Extent, Page)) -> Option<()> {
-        let size = page_size();
+        let size = memory::real_page_size();
         let extent = extent.grown_to(size);
         for start in (extent.start..extent.end()).step_by(BATCH * size) {
             let entries = &mut [[0; 8]; BATCH][..BATCH.min((extent.end() - start) / size)];
@@ -69,10 +69,14 @@ impl Pagemap {
 
     fn read(&self, start: usize, entries: &mut [[u8; 8]]) -> Option<()> {
         if let Some(file) = &self.0 {
-            return file.fill_from((start / page_size() * 8) as u64, entries.as_flattened_mut());
+            return file.fill_from(
+                (start / memory::real_page_size() * 8) as u64,
+                entries.as_flattened_mut(),
+            );
         }
         let mut report = [0_u8; BATCH];
-        let (len, out) = (entries.len() * page_size(), report.as_mut_ptr().expose_provenance());
+        let (len, out) =
+            (entries.len() * memory::real_page_size(), report.as_mut_ptr().expose_provenance());
         // SAFETY: the kernel writes one byte for each page, and there are no more than `BATCH`.
         unsafe { call(libc::SYS_mincore, [start, len, out]) }.ok()?;
         for (entry, state) in entries.iter_mut().zip(report) {
@@ -82,17 +86,11 @@ impl Pagemap {
     }
 }
 
-/// The kernel's real one, whatever a test pretends.
-fn page_size() -> usize {
-    // SAFETY: the function has no preconditions.
-    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
-}
-
 /// The bytes of anonymous memory that the process has in RAM.
 pub fn anonymous_bytes() -> Option<usize> {
     file::find(format_args!("/proc/thread-self/statm"), |line| {
         let mut pages = line.split(' ').skip(1).map(str::parse::<usize>);
-        Some(pages.next()?.ok()?.saturating_sub(pages.next()?.ok()?) * page_size())
+        Some(pages.next()?.ok()?.saturating_sub(pages.next()?.ok()?) * memory::real_page_size())
     })
 }
 
@@ -105,7 +103,8 @@ mod tests {
     #[test]
     fn only_pages_that_were_written_count() {
         let Some(pagemap) = Pagemap::open() else { return skip("the page map is hidden") };
-        let (size, extent) = (page_size(), memory::map(600 * page_size()).unwrap());
+        let (size, extent) =
+            (memory::real_page_size(), memory::map(600 * memory::real_page_size()).unwrap());
         _ = memory::advise(extent, memory::Advice::SmallPages);
         // SAFETY: the pages lie in the new mapping.
         unsafe {

@@ -4,8 +4,8 @@ use core::fmt::{self, Write};
 use core::mem::MaybeUninit;
 use std::sync::OnceLock;
 
-use super::call::keeping_errno;
-use super::file::{Text, uninterrupted};
+use super::call::{keeping_errno, uninterrupted};
+use super::file::Text;
 
 /// Room for any of our messages, and below `PIPE_BUF`, up to which a write to a pipe is atomic.
 const LONGEST: usize = 1024;
@@ -27,14 +27,26 @@ pub fn line(args: fmt::Arguments) {
 /// Ends the process over a block that is freed and is free already.
 #[cold]
 pub fn double_free(address: usize) -> ! {
-    line(format_args!("double free of {address:#x}"));
-    std::process::abort()
+    die(format_args!("double free of {address:#x}"))
 }
 
 /// Ends the process over an address that is to be freed and is no block's.
 #[cold]
 pub fn invalid_pointer(address: usize) -> ! {
-    line(format_args!("invalid pointer: {address:#x} is free already, or was never allocated"));
+    die(format_args!("invalid pointer: {address:#x} is free already, or was never allocated"))
+}
+
+fn die(args: fmt::Arguments) -> ! {
+    let line = compose(args);
+    // The helper has no standard error of its own, so it opens the main thread's.
+    if write_to(libc::STDERR_FILENO as usize, line.as_str()).is_none() {
+        let flags = (libc::O_WRONLY | libc::O_APPEND | libc::O_NOCTTY | libc::O_NONBLOCK) as usize;
+        let path = c"/proc/self/fd/2".as_ptr().expose_provenance();
+        // SAFETY: the kernel only reads the path.
+        let opened =
+            unsafe { uninterrupted(libc::SYS_openat, [libc::AT_FDCWD as usize, path, flags]) };
+        opened.ok().and_then(|descriptor| write_to(descriptor, line.as_str()));
+    }
     std::process::abort()
 }
 
@@ -95,16 +107,18 @@ fn file_id(descriptor: libc::c_int) -> Option<FileId> {
 }
 
 fn write(text: &str) {
+    write_to(libc::STDERR_FILENO as usize, text);
+}
+
+fn write_to(descriptor: usize, text: &str) -> Option<()> {
     let mut rest = text.as_bytes();
     while !rest.is_empty() {
-        let stderr = libc::c_long::from(libc::STDERR_FILENO);
+        let arguments = [descriptor, rest.as_ptr().expose_provenance(), rest.len()];
         // SAFETY: the kernel only reads the `rest.len()` bytes of a live slice.
-        let write = || unsafe { libc::syscall(libc::SYS_write, stderr, rest.as_ptr(), rest.len()) };
-        let Some(written @ 1..) = uninterrupted(write) else {
-            return;
-        };
-        rest = rest.get(written..).unwrap_or_default();
+        let written = unsafe { uninterrupted(libc::SYS_write, arguments) }.ok()?;
+        rest = rest.get(written..).filter(|_| written > 0)?;
     }
+    Some(())
 }
 
 fn compose(args: fmt::Arguments) -> Text<LONGEST> {

@@ -9,7 +9,7 @@ use loom::thread::spawn;
 fn count_under(lock: &Lock<usize>) {
     let mut count = lock.lock();
     write_to(BLOCKS[0]);
-    assert!(lock.is_held_by_this_thread());
+    assert!(lock.is_held_by(sync::this_thread()));
     *count += 1;
 }
 

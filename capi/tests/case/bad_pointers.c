@@ -32,6 +32,20 @@ CASE(double_free, DEFAULTS, NO_HELPER) {
     for (size_t i = 0; i < COUNT(SIZES); i++) stops(free_twice, SIZES[i], SIZES[i] > 32 * MIB ? "free" : "double free");
 }
 
+static void free_twice_and_sleep(size_t size) {
+    void *first = taken(size), *second = taken(size), **others = fill_many(50, size);
+    /* The bin now has room for all three frees. */
+    free_many(others, 20);
+    for (int i = 0; i < 20; i++) taken(size);
+    free(first), free(second), free(first);
+    free(filled(40 * MIB));
+    sleep(20);
+}
+
+CASE(double_free_that_the_helper_finds, QUICK_DECAY) {
+    stops(free_twice_and_sleep, 200, "free");
+}
+
 static void *foreign(size_t kind, char *on_stack) {
     static _Alignas(16) char in_data[64];
     char *mapped = mmap(NULL, 2 * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -138,3 +138,11 @@ CASE(large_thread_local_storage, QUICK_DECAY " LINKED=tls-244.so", QUICK_DECAY "
     free_many(fill_many(96, MIB), 96);
     EVENTUALLY(resident_mib() < 12);
 }
+
+CASE(the_c_library_is_wrapped, QUICK_DECAY " LINKED=tracer.so") {
+    free_many(fill_many(64, MIB), 64);
+    malloc_trim(0);
+    needs_numaheap();
+    free_many(fill_many(64, MIB), 64);
+    EVENTUALLY(resident_mib() < 16);
+}

@@ -81,3 +81,11 @@ static int set_policy(void *start, size_t size, int mode) {
 CASE(sheds_memory_policy, DEFAULTS) {
     sheds(set_policy, MPOL_INTERLEAVE, NULL);
 }
+
+CASE(keeps_the_lock_of_mlockall, DEFAULTS) {
+    void *block = filled(64 * MIB);
+    if (mlockall(MCL_CURRENT | MCL_FUTURE)) skip("mlockall is refused here");
+    free(block);
+    filled(64 * MIB);
+    at_least("MiB locked", read_number("/proc/self/smaps_rollup", "Locked:") / 1024.0, 64);
+}

@@ -46,32 +46,46 @@ CASE(busy_crowd, DEFAULTS) {
 
 static volatile sig_atomic_t forks;
 
+static volatile bool is_child;
+
 static void fork_in_handler(int number) {
     (void)number;
     int saved = errno;
     pid_t child = fork();
-    if (child == 0) _exit(0);
-    CHECK(ends_well(child));
+    if (child == 0) is_child = true;
+    else CHECK(ends_well(child));
     forks++;
     errno = saved;
 }
 
 /* A crash reporter does so, wherever the signal finds the program's only thread. */
-CASE(signal_handler_forks, DEFAULTS, NO_HELPER) {
+static void fork_on_alarms(size_t microseconds, size_t smallest) {
     pid_t program = fork();
     if (program == 0) {
-        static void *blocks[128];
+        static void *blocks[64];
         signal(SIGALRM, fork_in_handler);
-        for (int armed = -1; forks < 200;) {
-            if (armed != forks) armed = forks, ualarm(100 + random_below(500), 0);
+        for (int armed = -1; forks < 200 && !is_child;) {
+            if (armed != forks) armed = forks, ualarm(microseconds + random_below(500), 0);
             void **block = &blocks[random_below(COUNT(blocks))];
             free(*block);
-            *block = taken(1 + random_below(random_below(2) ? 2 * MIB : 32 * KIB));
+            *block = taken(smallest + random_below(random_below(2) ? 2 * MIB : 32 * KIB));
         }
+        /* A child has gone on with the interrupted call, and now needs every lock. */
+        alarm(0);
+        malloc_trim(0);
         _exit(0);
     }
     int status;
     for (int waits = 0; !waitpid(program, &status, WNOHANG); waits++, usleep(20000))
-        if (waits == 1000) kill(program, SIGKILL);
+        if (waits == 3000) kill(program, SIGKILL);
     CHECK(status == 0);
+}
+
+CASE(signal_handler_forks, DEFAULTS, NO_HELPER) {
+    fork_on_alarms(100, 1);
+}
+
+/* The helper has time to start, and may be waiting for the lock that the interrupted call holds. */
+CASE(signal_handler_forks_beside_the_helper, "NUMAHEAP_DECAY=0") {
+    fork_on_alarms(9000, 300 * KIB);
 }

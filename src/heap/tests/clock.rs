@@ -20,7 +20,7 @@ pub fn filled(size: usize, config: &Config) -> usize {
     block.expose_provenance()
 }
 
-fn free(block: usize, size: usize) {
+pub fn free(block: usize, size: usize) {
     // SAFETY: each block is freed once, with its layout.
     unsafe { heap::free(core::ptr::with_exposed_provenance_mut(block), layout(size, 8)) };
 }

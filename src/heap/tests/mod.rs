@@ -4,6 +4,7 @@ mod bins;
 mod clock;
 mod edges;
 mod faults;
+mod fork;
 mod huge_pages;
 mod invariants;
 mod page_sizes;
