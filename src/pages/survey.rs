@@ -10,6 +10,7 @@ use crate::policy::band::Band;
 use crate::policy::page_map::{HugePage, State, WHOLE, whole_if};
 use crate::policy::units::{HUGE_PAGE, PAGES_PER_HUGE_PAGE};
 use crate::process::huge_pages;
+use crate::process::placement::Site;
 use crate::sys::call::Errno;
 use crate::sys::memory::{self, Advice, Extent};
 use crate::sys::pagemap::Pagemap;
@@ -93,10 +94,13 @@ pub fn collapse_next(pagemap: &Pagemap) -> Option<Option<Band>> {
     None
 }
 
-/// The advice stays, so a kernel that can't do it at once gets round to it by itself.
+/// The advice stays, so a kernel that can't do it at once gets round to it by itself. Interleaved pages
+/// are left to that: `MADV_COLLAPSE` would gather each lot on the first node, and khugepaged takes turns.
 fn collapse(region: &'static Region, pages: &Range<usize>) {
     address_space::advise(region, pages, true);
-    if memory::advise(region.extent(pages), Advice::Collapse) == Err(Errno(libc::ENOMEM)) {
+    if region.account.site != Site::Spread
+        && memory::advise(region.extent(pages), Advice::Collapse) == Err(Errno(libc::ENOMEM))
+    {
         huge_pages::note_outcome(false);
     }
     region.lock().edit(pages, |huge, _| huge.state = State::Huge);
