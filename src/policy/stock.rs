@@ -31,6 +31,40 @@ pub struct Demand {
     halved_at: u64,
 }
 
+/// The threads that have lately taken fresh memory. Each has a bit, which it may share.
+#[derive(Default, Debug)]
+pub struct Takers {
+    /// In this period, and in the one before.
+    bits: [u64; 2],
+    period: u64,
+}
+
+impl Takers {
+    pub const NONE: Self = Self { bits: [0; 2], period: 0 };
+
+    /// In milliseconds: long enough to fill a chunk.
+    const PERIOD: u64 = 25;
+
+    pub fn bit(thread: u32) -> u64 {
+        1 << (thread.wrapping_mul(0x9e37_79b9) >> 26)
+    }
+
+    pub fn add(&mut self, bits: u64, now: u64) {
+        let period = now / Self::PERIOD;
+        self.bits = match period.wrapping_sub(core::mem::replace(&mut self.period, period)) {
+            0 => [self.bits[0] | bits, self.bits[1]],
+            1 => [bits, self.bits[0]],
+            _ => [bits, 0],
+        };
+    }
+
+    /// Whether they keep all the `cpus` busy, or more than one helper could supply. Stock would then be
+    /// made on their time, and would not be in their CPU's caches as a page that they fault in is.
+    pub fn fill(&self, cpus: usize) -> bool {
+        (self.bits[0] | self.bits[1]).count_ones() as usize >= cpus.clamp(2, 32)
+    }
+}
+
 /// The helper is called when the stock falls under `low`, and fills it to `target` in `step`s.
 #[derive(Clone, Copy, PartialEq, Eq, Debug, Default)]
 pub struct Marks {
@@ -74,6 +108,17 @@ mod tests {
         assert_eq!(head_start(8 * MIB, 16 * MIB), Some(Duration::from_micros(1024)));
         assert_eq!(head_start(8 * MIB, 8 * MIB), None);
         assert_eq!(head_start(32 * KIB, 16 * MIB), None);
+    }
+
+    #[test]
+    fn takers_fill_the_cpus_only_while_they_keep_coming() {
+        let mut takers = Takers::NONE;
+        takers.add(0b01, 1000);
+        assert!(!takers.fill(2));
+        takers.add(0b10, 1030);
+        assert!(takers.fill(2) && !takers.fill(3));
+        takers.add(0b10, 1060);
+        assert!(!takers.fill(2));
     }
 
     #[test]

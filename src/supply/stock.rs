@@ -5,13 +5,13 @@ use crate::pages::Arena;
 use crate::pages::want::{Purpose, Want};
 use crate::policy::backing::Backing;
 use crate::policy::band::Band;
-use crate::policy::stock::{self, Demand, NOTABLE_DEMAND, SMALLEST_HEAP};
+use crate::policy::stock::{self, Demand, NOTABLE_DEMAND, SMALLEST_HEAP, Takers};
 use crate::process::helper_state::HELPER;
 use crate::process::settings::settings;
 use crate::process::{budget, huge_pages};
-use crate::sys::clock;
 use crate::sys::lock::Lock;
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use crate::sys::{clock, sync};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use core::time::Duration;
 
 /// Arenas beyond so many get no stock.
@@ -23,15 +23,21 @@ pub(super) static STOCKING: Lock<()> = Lock::new(());
 /// Earlier demand no longer counts. Changes under the lock.
 static IS_CANCELLED: AtomicBool = AtomicBool::new(false);
 
+/// The bits of the [`Takers`] since the helper last looked.
+static TAKERS: AtomicU64 = AtomicU64::new(0);
+
 /// With one CPU to share, prefaulting ahead would save the workers nothing.
 fn is_worthwhile() -> bool {
-    let settings = settings();
-    budget::charged() >= SMALLEST_HEAP
-        && (settings.cpus != 1 || matches!(settings.options.helper, HelperMode::Dedicated(_)))
+    budget::charged() >= SMALLEST_HEAP && (settings().cpus != 1 || is_dedicated())
+}
+
+fn is_dedicated() -> bool {
+    matches!(settings().options.helper, HelperMode::Dedicated(_))
 }
 
 /// Notes that `bytes` of fresh, dense memory were handed out.
 pub(super) fn note_demand(arena: &Arena, bytes: usize) {
+    TAKERS.fetch_or(Takers::bit(sync::this_thread()), Relaxed);
     let unseen = arena.demand.fetch_add(bytes, Relaxed) + bytes;
     arena.request.store(bytes, Relaxed);
     let is_low = || arena.total(|totals| &totals.stock) < arena.low_mark.load(Relaxed);
@@ -57,14 +63,21 @@ pub struct Stockist {
     demands: [Demand; ARENAS],
     /// A bit for each arena whose stock has not reached its target since its latest demand.
     unfinished: u64,
+    takers: Takers,
 }
 
 impl Stockist {
-    pub const NEW: Self = Self { demands: [Demand::NONE; _], unfinished: 0 };
+    pub const NEW: Self = Self { demands: [Demand::NONE; _], unfinished: 0, takers: Takers::NONE };
 
     /// Prefaults one step for each arena whose stock is short, after calling `go_to` with it. Says
     /// whether there was any.
     pub fn restock(&mut self, mut go_to: impl FnMut(&Arena)) -> bool {
+        self.takers.add(TAKERS.swap(0, Relaxed), clock::millis());
+        if self.takers.fill(settings().cpus) && !is_dedicated() {
+            Arena::all().for_each(|arena| arena.demand.store(0, Relaxed));
+            self.unfinished = 0;
+            return false;
+        }
         for (index, arena) in Arena::all().take(ARENAS).enumerate() {
             let is_called =
                 |this: &Self| this.unfinished >> index & 1 == 1 || arena.demand.load(Relaxed) > 0;
