@@ -33,6 +33,14 @@ CASE(habit_turns_dense, DEFAULTS, NO_HELPER) {
     at_least("of memory in huge pages", huge_share(), 0.75);
 }
 
+CASE(locked_buffers, DEFAULTS, NO_HELPER) {
+    needs_huge_pages();
+    needs_root();
+    if (mlockall(MCL_CURRENT | MCL_FUTURE)) skip("mlockall is refused here");
+    fill_many(32, 8 * MIB);
+    at_least("of memory in huge pages", huge_share(), 0.5);
+}
+
 CASE(reserve_is_prefaulted, "NUMAHEAP_RESERVE=128M") {
     needs_huge_pages();
     filled(100);
