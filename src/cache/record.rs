@@ -86,6 +86,11 @@ impl Cache {
         self.bins.iter().zip(Class::all().map(Some)).chain([(&self.outbound, None)])
     }
 
+    /// The bins that have been closed, and still have blocks or capacity to give up.
+    pub(super) fn closed_bins(&self) -> impl Iterator<Item = (&Bin, Option<Class>)> {
+        self.all_bins().filter(|(bin, _)| !bin.is_open() && bin.len() + bin.capacity() > 0)
+    }
+
     /// The arena that the cache draws on, or last drew on.
     #[inline]
     pub fn arena(&self) -> Option<&'static Arena> {
@@ -162,9 +167,7 @@ impl Cache {
     /// `guarded` is this cache's. The caller is the owner, or has run a heavy fence since any other
     /// thread closed a bin.
     pub(super) unsafe fn empty_closed_bins(&self, guarded: &mut Guarded) {
-        for (bin, class) in
-            self.all_bins().filter(|(bin, _)| !bin.is_open() && bin.len() + bin.capacity() > 0)
-        {
+        for (bin, class) in self.closed_bins() {
             // SAFETY: as the caller promises.
             unsafe {
                 let bytes = home::send(bin.sweep(), self.arena());

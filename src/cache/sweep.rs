@@ -25,9 +25,7 @@ pub fn bins(waits: bool, pick: impl Fn(&Cache, &Bin, Option<Class>) -> bool) -> 
         false => cache.lock.lock_unless_held_by(cache.thread.load(Relaxed)),
     };
     let in_use = || caches().filter(|cache| waits || cache.share.bytes() > 0);
-    let has_closed = |cache: &Cache| {
-        cache.all_bins().any(|(bin, _)| !bin.is_open() && bin.len() + bin.capacity() > 0)
-    };
+    let has_closed = |cache: &Cache| cache.closed_bins().next().is_some();
     let mut found = false;
     for cache in in_use() {
         let Some(mut guarded) = lock(cache) else { continue };

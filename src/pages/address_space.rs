@@ -76,10 +76,8 @@ fn map(
         is_huge && region.kind == Kind::Dense && grown(pages, PAGES_PER_HUGE_PAGE) == *pages;
     mapping::map_at(extent, is_huge, |extent| {
         settings().plan.place(extent, region.account.site);
-        // SAFETY: the mapping is new and empty. No call reports `mlockall`, but it makes this one fail.
-        settings::note_fresh_mapping(
-            unsafe { memory::discard(extent) } == Err(Errno(libc::EINVAL)),
-        );
+        // SAFETY: the mapping is new and empty.
+        unsafe { settings::note_fresh_mapping(extent) };
     })?;
     // SAFETY: nobody else knows of the mapping yet.
     unsafe { record_mapped(region, space, pages, is_huge) }

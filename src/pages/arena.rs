@@ -150,8 +150,7 @@ impl Arena {
             let mut locked = region.lock();
             let (pages, source) = fits.iter().find_map(|&fit| {
                 let pages = want.find(&locked, fit)?;
-                let is_asked_for =
-                    matches!(region.kind, Kind::Pooled(_)) || locked.any(&pages, |it| it.reserved);
+                let is_asked_for = region.is_pooled() || locked.any(&pages, |it| it.reserved);
                 let source = match locked.count(&pages, HugePage::stock) {
                     _ if is_asked_for => Source::Reserved,
                     0 => Source::Reused,

@@ -1,6 +1,6 @@
 //! What is done to pages while they stay in use: prefaulting, clearing, hollowing out, sampling and shedding.
 
-use super::region::{Kind, Region};
+use super::region::Region;
 use super::run::Run;
 use super::{address_space, mapping, purge};
 use crate::policy::band::Band;
@@ -10,11 +10,6 @@ use crate::process::fallback;
 use crate::process::settings::settings;
 use crate::report::Fallback;
 use crate::sys::memory::{self, Extent};
-use core::sync::atomic::Ordering::Relaxed;
-
-fn can_discard(region: &Region) -> bool {
-    !matches!(region.kind, Kind::Pooled(_))
-}
 
 /// Faults in a run in which nothing has been put yet.
 pub fn prefault(run: &Run, is_huge: bool) {
@@ -73,7 +68,7 @@ unsafe fn zero(extent: Extent) {
 /// `extent` is in use in `region`, is the caller's, and holds nothing of value.
 pub unsafe fn hollow(region: &'static Region, extent: Extent) -> Option<Extent> {
     let extent = Some(extent.shrunk_to(settings().page_size))
-        .filter(|it| it.len > 0 && can_discard(region))?;
+        .filter(|it| it.len > 0 && !region.is_pooled())?;
     let pages = Region::pages_over(extent);
     purge::split_ends(region, extent);
     address_space::advise(region, &pages, false);
@@ -85,17 +80,12 @@ pub unsafe fn hollow(region: &'static Region, extent: Extent) -> Option<Extent> 
     Some(extent)
 }
 
-/// Counts bytes that [`hollow`] has given back for good.
-pub fn count_purged(region: &Region, bytes: usize) {
-    region.account.counters.purged.fetch_add(bytes as u64, Relaxed);
-}
-
-/// Puts small, untouched pages at `window` in a new run, whatever backs the rest, and says whether
-/// that worked. A huge page stays resident around the window, so this costs only the window's faults.
-pub fn cut_window(run: &Run, window: Extent) -> bool {
+/// Puts small, untouched pages at `window` in a new run, whatever backs the rest, if that can be done.
+/// A huge page stays resident around the window, so this costs only the window's faults.
+pub fn cut_window(run: &Run, window: Extent) {
     let (region, own) = (run.region(), run.extent());
-    if !can_discard(region) || window.start < own.start || window.end() > own.end() {
-        return false;
+    if region.is_pooled() || window.start < own.start || window.end() > own.end() {
+        return;
     }
     // SAFETY: the window is part of the run, in which nothing has been put yet but zeroes.
     let is_cut = unsafe {
@@ -105,7 +95,6 @@ pub fn cut_window(run: &Run, window: Extent) -> bool {
     if is_cut {
         region.lock().edit(&Region::pages_over(window), |huge, _| huge.state = State::Witness);
     }
-    is_cut
 }
 
 /// Lets the huge page around a window be made whole again.
@@ -122,7 +111,7 @@ pub fn shed(run: &Run) {
     let (region, extent) = (run.region(), run.extent().shrunk_to(settings().page_size));
     // SAFETY: the pages are this run's.
     unsafe { memory::reset(extent) };
-    if can_discard(region) {
+    if !region.is_pooled() {
         settings().plan.replace_policy(extent, region.account.site);
         address_space::repeat_advice(region, &run.range());
     }

@@ -4,7 +4,6 @@
 //! pages out of one. There are few, so a list of records tells them from other blocks.
 
 use super::arena::Arena;
-use super::region::Kind;
 use super::run::Run;
 use super::{address_space, mapping, purge};
 use crate::policy::units::HUGE_PAGE;
@@ -113,8 +112,7 @@ impl Direct {
     pub fn replace(block: &mut Result<Self, Run>, size: usize) -> Result<(), Shortage> {
         let Err(run) = block else { return Ok(()) };
         let (extent, region, pages) = (run.extent(), run.region(), run.range());
-        let can_move =
-            !matches!(region.kind, Kind::Pooled(_)) && extent.shrunk_to(HUGE_PAGE) == extent;
+        let can_move = !region.is_pooled() && extent.shrunk_to(HUGE_PAGE) == extent;
         let arena = Arena::of(region).filter(|_| can_move).ok_or(Shortage::Unsuitable)?;
         let _purging = region.purge_lock.lock();
         address_space::advise(region, &pages, false);

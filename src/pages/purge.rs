@@ -159,7 +159,7 @@ pub fn release_now(run: Run) {
 /// Unmaps a large block, or part of one, unless that can't be done now.
 pub fn unmap_block(run: Run) -> Result<(), Run> {
     let (region, extent) = (run.region(), run.extent());
-    if matches!(region.kind, Kind::Pooled(_)) || extent.shrunk_to(settings().page_size) != extent {
+    if region.is_pooled() || extent.shrunk_to(settings().page_size) != extent {
         return Err(run);
     }
     let _purging = region.purge_lock.lock();
@@ -171,7 +171,7 @@ pub fn unmap_block(run: Run) -> Result<(), Run> {
         return Err(run);
     }
     run.end_block();
-    count_purged(region, decommit(run));
+    region.count_purged(decommit(run));
     Ok(())
 }
 
@@ -179,14 +179,14 @@ pub fn unmap_block(run: Run) -> Result<(), Run> {
 /// pages of the kernel's. Those that are pooled or locked can't be discarded, but can be unmapped.
 fn discard(run: Run) -> usize {
     let region = run.region();
-    if matches!(region.kind, Kind::Pooled(_)) {
+    if region.is_pooled() {
         return unmap(run, true);
     }
     split_ends(region, run.extent());
     // SAFETY: the pages are this run's, and it ends here.
     let discard = |pages| unsafe { memory::discard(region.extent(&pages)) };
     match region.stretches(run.range(), |huge| huge.mapped).try_for_each(discard) {
-        Ok(()) => count_purged(region, decommit(run)),
+        Ok(()) => region.count_purged(decommit(run)),
         Err(_) => unmap(run, false),
     }
 }
@@ -208,12 +208,7 @@ fn unmap(run: Run, is_needed: bool) -> usize {
     } else {
         decommit(run);
     }
-    count_purged(region, bytes)
-}
-
-fn count_purged(region: &Region, bytes: usize) -> usize {
-    region.account.counters.purged.fetch_add(bytes as u64, Relaxed);
-    bytes
+    region.count_purged(bytes)
 }
 
 /// Prepares the huge pages in which `extent` starts and ends to lose that part. One must be split to

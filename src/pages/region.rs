@@ -76,7 +76,6 @@ pub struct Totals {
     pub resident: AtomicUsize,
     pub idle: AtomicUsize,
     pub stock: AtomicUsize,
-    pub reserved: AtomicUsize,
     pub promised: AtomicUsize,
     pub longest_idle: AtomicUsize,
 }
@@ -183,6 +182,17 @@ impl Region {
     pub unsafe fn of(address: usize) -> &'static Self {
         // SAFETY: a region starts with its header, which is never unmapped.
         unsafe { &*memory::pointer(address & !(REGION - 1)) }
+    }
+
+    /// Whether its pages come from a hugetlb pool. They can be unmapped, but not discarded or moved.
+    pub fn is_pooled(&self) -> bool {
+        matches!(self.kind, Kind::Pooled(_))
+    }
+
+    /// Counts `bytes` that have gone back to the kernel for good, and returns them.
+    pub fn count_purged(&self, bytes: usize) -> usize {
+        self.account.counters.purged.fetch_add(bytes as u64, Relaxed);
+        bytes
     }
 
     #[inline]
@@ -302,13 +312,12 @@ impl Locked {
         pages: &Range<usize>,
         mut change: impl FnMut(&mut HugePage, u64),
     ) {
-        let Totals { resident, idle, stock, reserved, promised, longest_idle } =
-            &self.region.totals;
-        let words = |it: &HugePage| [it.resident, it.idle(), it.stock(), it.reserved, it.promised];
+        let Totals { resident, idle, stock, promised, longest_idle } = &self.region.totals;
+        let words = |it: &HugePage| [it.resident, it.idle(), it.stock(), it.promised];
         self.map.edit(pages, |huge, mask| {
             let before = words(huge);
             change(huge, mask);
-            let counts = [resident, idle, stock, reserved, promised];
+            let counts = [resident, idle, stock, promised];
             for ((count, before), after) in counts.into_iter().zip(before).zip(words(huge)) {
                 if before != after {
                     let total = count.load(Relaxed) + after.count_ones() as usize;

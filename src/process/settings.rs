@@ -4,7 +4,8 @@ use super::placement::Plan;
 use crate::options::{Config, Options};
 use crate::policy::decay::Decay;
 use crate::sys::call::Errno;
-use crate::sys::{headroom, memory, thread};
+use crate::sys::memory::{self, Extent};
+use crate::sys::{headroom, thread};
 use core::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::OnceLock;
 
@@ -90,19 +91,25 @@ pub fn mappings_are_locked() -> bool {
     MAPPINGS_ARE_LOCKED.load(Relaxed)
 }
 
-/// Whether `mlockall` is in force now. No call reports that, but it keeps a new page from being discarded.
+/// Whether `mlockall` is in force now.
 pub fn probe_locking() -> bool {
     if let Ok(page) = memory::reserve(memory::page_size()) {
         // SAFETY: the mapping is new, and nobody else knows of it.
         unsafe {
-            note_fresh_mapping(memory::discard(page) == Err(Errno(libc::EINVAL)));
+            note_fresh_mapping(page);
             _ = memory::unmap(page);
         }
     }
     mappings_are_locked()
 }
 
-pub fn note_fresh_mapping(is_locked: bool) {
+/// No call reports `mlockall`, but it keeps a new mapping from being discarded.
+///
+/// # Safety
+/// The caller has just mapped `extent`, and has not used it.
+pub unsafe fn note_fresh_mapping(extent: Extent) {
+    // SAFETY: as the caller promises.
+    let is_locked = unsafe { memory::discard(extent) } == Err(Errno(libc::EINVAL));
     MAPPINGS_ARE_LOCKED.store(is_locked, Relaxed);
 }
 

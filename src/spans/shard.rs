@@ -190,7 +190,6 @@ impl Shard {
         lists.shift(span, if span.used_bytes() == used { Place::Settled } else { Place::Partial });
         lists.retire_if_empty(span, clock::millis());
         self.unlock(lists);
-        contents::count_purged(region, more);
-        Some(more)
+        Some(region.count_purged(more))
     }
 }

@@ -280,7 +280,7 @@ fn sample_if(
     guard.publish(band);
     drop(guard);
     // Locked or pooled pages can't be cut, and are resident whatever the program does.
-    window.inspect(|&window| _ = contents::cut_window(run, window));
+    window.inspect(|&window| contents::cut_window(run, window));
 }
 
 /// Notes that `bytes` lie on small pages that may deserve huge ones.

@@ -5,7 +5,6 @@ use super::obtain::{self, Reach, insist, obtain};
 use super::reclaim::{Level, reclaim};
 use crate::cache::Cache;
 use crate::pages::direct::Direct;
-use crate::pages::region::Kind;
 use crate::pages::want::{Purpose, Want};
 use crate::pages::{Arena, Run, contents, purge};
 use crate::policy::band::Band;
@@ -162,8 +161,7 @@ fn move_sparingly(
         block => block,
     };
     // If the limit has no room for both blocks, the new one is paid for as the old one goes.
-    let goes_in_pieces =
-        matches!(&block, Large::Run(run) if !matches!(run.region().kind, Kind::Pooled(_)));
+    let goes_in_pieces = matches!(&block, Large::Run(run) if !run.region().is_pooled());
     let on_credit =
         || large::map_direct(requester.arena, new, false, size).map(|it| (Large::Direct(it), true));
     let paid =

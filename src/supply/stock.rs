@@ -51,10 +51,14 @@ pub fn is_wanted() -> bool {
     Arena::all().any(|arena| arena.demand.load(Relaxed) >= NOTABLE_DEMAND) && is_worthwhile()
 }
 
+fn forget_demand() {
+    Arena::all().for_each(|arena| arena.demand.store(0, Relaxed));
+}
+
 /// Stops the stocking until there is new demand, and waits for a step that is under way.
 pub fn cancel() {
     let _stocking = STOCKING.lock();
-    Arena::all().for_each(|arena| arena.demand.store(0, Relaxed));
+    forget_demand();
     IS_CANCELLED.store(true, Relaxed);
 }
 
@@ -74,7 +78,7 @@ impl Stockist {
     pub fn restock(&mut self, mut go_to: impl FnMut(&Arena)) -> bool {
         self.takers.add(TAKERS.swap(0, Relaxed), clock::millis());
         if self.takers.fill(settings().cpus) && !is_dedicated() {
-            Arena::all().for_each(|arena| arena.demand.store(0, Relaxed));
+            forget_demand();
             self.unfinished = 0;
             return false;
         }

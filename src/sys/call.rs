@@ -33,9 +33,13 @@ pub unsafe fn uninterrupted<const N: usize>(
     number: c_long,
     arguments: [usize; N],
 ) -> Result<usize, Errno> {
+    // SAFETY: as the caller promises.
+    until_done(|| unsafe { raw(number, arguments) })
+}
+
+fn until_done(mut attempt: impl FnMut() -> Result<usize, Errno>) -> Result<usize, Errno> {
     loop {
-        // SAFETY: as the caller promises.
-        match unsafe { raw(number, arguments) } {
+        match attempt() {
             Err(Errno(libc::EINTR)) => {}
             result => return result,
         }
@@ -92,4 +96,15 @@ pub fn keeping_errno<R>(work: impl FnOnce() -> R) -> R {
     // SAFETY: as above.
     unsafe { *errno = before };
     result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interrupted_call_is_made_again() {
+        let mut results = [Err(Errno(libc::EINTR)), Err(Errno(libc::EINTR)), Ok(7)].into_iter();
+        assert_eq!(until_done(|| results.next().unwrap()), Ok(7));
+    }
 }
