@@ -74,19 +74,21 @@ fn map(
     let extent = region.extent(pages);
     let is_huge =
         is_huge && region.kind == Kind::Dense && grown(pages, PAGES_PER_HUGE_PAGE) == *pages;
-    mapping::map_at(extent, is_huge, |extent| {
-        settings().plan.place(extent, region.account.site);
-        // SAFETY: the mapping is new and empty.
-        unsafe { settings::note_fresh_mapping(extent) };
-    })?;
-    // SAFETY: nobody else knows of the mapping yet.
-    unsafe { record_mapped(region, space, pages, is_huge) }
+    let place = |extent| settings().plan.place(extent, region.account.site);
+    space.clear_leftover()?;
+    memory::reserve_at(extent)?;
+    // SAFETY: the mapping is new and empty, and nobody else knows of it yet.
+    unsafe {
+        settings::note_fresh_mapping(extent);
+        mapping::commit(extent, is_huge, place).inspect_err(|_| space.undo(extent))?;
+        record_mapped(region, space, pages, is_huge)
+    }
 }
 
 /// Enters a new mapping in the books, or removes it if there is no room for its metadata.
 ///
 /// # Safety
-/// The caller has just mapped `pages`, and has not used them.
+/// As for [`Space::undo`], of `pages`.
 pub unsafe fn record_mapped(
     region: &'static Region,
     space: &mut Space,
@@ -95,7 +97,7 @@ pub unsafe fn record_mapped(
 ) -> Result<(), Errno> {
     let extent = region.extent(pages);
     // SAFETY: as the caller promises.
-    region.describe(space, pages.end).inspect_err(|_| _ = unsafe { memory::unmap(extent) })?;
+    region.describe(space, pages.end).inspect_err(|_| unsafe { space.undo(extent) })?;
     (space.mapped, space.boundaries) = (space.mapped + extent.len, space.boundaries + 2);
     region.lock().edit(pages, |huge, mask| {
         huge.mapped |= mask;

@@ -67,6 +67,7 @@ pub fn grow(region: &'static Region, unit: usize, want: &Want) -> Option<Result<
 fn map(region: &'static Region, unit: usize, pages: &Range<usize>) -> Result<(), Errno> {
     let (extent, plan, site) = (region.extent(pages), &settings().plan, region.account.site);
     let mut space = region.space.lock();
+    space.clear_leftover()?;
     memory::map_at(
         extent,
         libc::MAP_HUGETLB | ((unit * PAGE).ilog2() as libc::c_int) << libc::MAP_HUGE_SHIFT,
@@ -74,7 +75,7 @@ fn map(region: &'static Region, unit: usize, pages: &Range<usize>) -> Result<(),
     plan.confine(extent, site);
     // SAFETY: nobody else knows of the mapping yet.
     unsafe {
-        memory::advise(extent, Advice::Populate).inspect_err(|_| _ = memory::unmap(extent))?;
+        memory::advise(extent, Advice::Populate).inspect_err(|_| space.undo(extent))?;
         plan.place(extent, site);
         address_space::record_mapped(region, &mut space, pages, false)?;
     }

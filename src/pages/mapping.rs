@@ -21,7 +21,8 @@ pub fn map(
 ) -> Result<Extent, Errno> {
     let extent = memory::reserve_aligned(len, align)?;
     // SAFETY: the reservation is new.
-    unsafe { commit(extent, is_huge, place) }.map(|()| extent)
+    unsafe { commit(extent, is_huge, place).inspect_err(|_| _ = memory::unmap(extent)) }
+        .map(|()| extent)
 }
 
 /// The same at exactly `extent`. It fails with `EEXIST` if any of that is taken.
@@ -29,16 +30,22 @@ pub fn map(
 pub fn map_at(extent: Extent, is_huge: bool, place: impl FnOnce(Extent)) -> Result<(), Errno> {
     memory::reserve_at(extent)?;
     // SAFETY: the reservation is new.
-    unsafe { commit(extent, is_huge, place) }
+    unsafe { commit(extent, is_huge, place).inspect_err(|_| _ = memory::unmap(extent)) }
 }
 
+/// Makes a reservation usable. After an error it is still the caller's to unmap.
+///
 /// # Safety
-/// `extent` is a reservation that nobody else knows of.
-unsafe fn commit(extent: Extent, is_huge: bool, place: impl FnOnce(Extent)) -> Result<(), Errno> {
+/// Nobody else knows of `extent`.
+pub unsafe fn commit(
+    extent: Extent,
+    is_huge: bool,
+    place: impl FnOnce(Extent),
+) -> Result<(), Errno> {
     place(extent);
     advise(extent, is_huge);
     // SAFETY: as the caller promises.
-    unsafe { memory::open(extent).inspect_err(|_| _ = memory::unmap(extent)) }
+    unsafe { memory::open(extent) }
 }
 
 /// Faults `extent` in, and says whether the kernel knows `MADV_POPULATE_WRITE`.

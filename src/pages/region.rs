@@ -101,6 +101,28 @@ pub struct Space {
     pub mapped: usize,
     /// No fewer than the places where mapping or advice changes. Each costs the kernel a mapping.
     pub boundaries: usize,
+    /// A mapping that came to nothing, and that the kernel would not take back.
+    leftover: Option<Extent>,
+}
+
+impl Space {
+    /// Removes a mapping of pages that is not in the books, now or before the next is made.
+    ///
+    /// # Safety
+    /// The caller has made it since [`Self::clear_leftover`], and has not used it.
+    pub(super) unsafe fn undo(&mut self, extent: Extent) {
+        self.leftover = Some(extent);
+        _ = self.clear_leftover();
+    }
+
+    /// Comes before each mapping of pages. A leftover would pass for somebody else's, and be left out
+    /// for good.
+    pub(super) fn clear_leftover(&mut self) -> Result<(), Errno> {
+        // SAFETY: as the caller of `undo` has promised.
+        self.leftover.map_or(Ok(()), |extent| unsafe { memory::unmap(extent) })?;
+        self.leftover = None;
+        Ok(())
+    }
 }
 
 /// The header of a region.
