@@ -26,7 +26,7 @@ fn main() -> bench::Result<()> {
     for threads in bench::thread_counts(std::thread::available_parallelism()?.get()) {
         let contest = Contest {
             work: Work { workload: Workload::Chunks, chunk: 8 << 20, count: 128, threads },
-            methods: &Method::ALL,
+            methods: Method::ALL.into(),
             runs: RUNS,
             nodes: None,
         };

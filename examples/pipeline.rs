@@ -33,7 +33,7 @@ fn main() -> bench::Result<()> {
                 count: VECTORS,
                 threads: 2 * pairs,
             },
-            methods: &[Method::System, Method::Cold, Method::Floor],
+            methods: vec![Method::System, Method::Cold, Method::Floor],
             runs: RUNS,
             nodes: None,
         };

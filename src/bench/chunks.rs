@@ -18,16 +18,16 @@ fn fill(gate: &Gate, method: Method, chunk: usize, count: usize) -> Vec<Filled> 
     match method {
         Method::Floor => resident = allocator::resident(count * chunk),
         Method::Reserved => gate.reserve(count * chunk),
-        Method::System | Method::Populate | Method::Cold => {}
+        _ => {}
     }
     let mut resident = resident.chunks_mut(chunk);
 
     gate.start();
     for _ in 0..count {
         kept.push(Filled::here(match method {
-            Method::System | Method::Cold | Method::Reserved => vec![BYTE; chunk].leak(),
             Method::Populate => written(allocator::populated(chunk)),
             Method::Floor => written(resident.next().expect("there is room for every chunk")),
+            _ => vec![BYTE; chunk].leak(),
         }));
     }
     kept

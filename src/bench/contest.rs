@@ -9,10 +9,16 @@ use crate::sys::ids::NodeSet;
 use crate::sys::numa::{self, Policy};
 use crate::sys::topology::{Node, Topology};
 
+/// Runs that lie further apart than this factor were not alike, and their median means little.
+const WIDEST_SPREAD: f64 = 1.5;
+
+/// Of so many runs, the fastest and the slowest are put down to chance.
+const RUNS_PER_OUTLIER: usize = 10;
+
 /// Several methods on the same work.
 pub struct Contest {
     pub work: Work,
-    pub methods: &'static [Method],
+    pub methods: Vec<Method>,
     pub runs: usize,
     /// The nodes whose CPUs do the work; `None` for wherever this process may run.
     pub nodes: Option<NodeSet>,
@@ -51,7 +57,7 @@ impl Contest {
                 samples[index].push(sample?);
             }
         }
-        let outcomes = iter::zip(self.methods, samples);
+        let outcomes = iter::zip(&self.methods, samples);
         Ok(outcomes.map(|(&method, samples)| Outcome { method, samples }).collect())
     }
 
@@ -138,6 +144,26 @@ impl Outcome {
     pub fn spread(&self) -> (f64, f64) {
         let times = || self.samples.iter().map(|sample| sample.millis);
         (times().fold(f64::INFINITY, f64::min), times().fold(0.0, f64::max))
+    }
+
+    /// The same without outliers.
+    fn usual_spread(&self) -> (f64, f64) {
+        let mut times = Vec::from_iter(self.samples.iter().map(|sample| sample.millis));
+        times.sort_by(f64::total_cmp);
+        let outliers = times.len() / RUNS_PER_OUTLIER;
+        (times[outliers], times[times.len() - 1 - outliers])
+    }
+
+    /// How many times slower its slow runs are than its fast ones, if that spoils the median.
+    pub fn noise(&self) -> Option<f64> {
+        let (fast, slow) = self.usual_spread();
+        Some(slow / fast).filter(|&factor| factor > WIDEST_SPREAD)
+    }
+
+    /// Whether the two sets of times overlap, so that another contest might rank them otherwise.
+    pub fn is_level_with(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.usual_spread(), other.usual_spread());
+        ours.0 <= theirs.1 && theirs.0 <= ours.1
     }
 
     fn median_of(&self, figure: impl Fn(&Sample) -> Option<f64>) -> Option<f64> {

@@ -11,6 +11,8 @@ pub mod account;
 mod allocator;
 mod chunks;
 mod contest;
+mod first_touch;
+mod peer;
 mod pipeline;
 mod race;
 mod table;
@@ -18,6 +20,7 @@ mod trial;
 
 pub use allocator::Chosen;
 pub use contest::{Contest, Outcome, caveats, free_memory, thread_counts};
+pub use peer::Peer;
 pub use table::{Size, percent, table};
 pub use trial::{Method, Sample, Work, Workload, serve_trial};
 

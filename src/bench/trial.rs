@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::CStr;
 use std::process::{self, Command, Stdio};
 
-use super::{Result, chunks, pipeline, race};
+use super::{Peer, Result, chunks, first_touch, peer, pipeline, race};
 use crate::sys::ids::NodeSet;
 
 /// Holds the trial in a child. The heap would warn about a name that starts with `NUMAHEAP_`.
@@ -15,6 +15,8 @@ pub const VARIABLE: &CStr = c"BENCHMARK_TRIAL";
 pub enum Method {
     /// The C library's `malloc`.
     System,
+    /// Another `malloc`. To the trial's own process it is [`System`](Self::System).
+    Preloaded(&'static Peer),
     /// The usual first attempt: `mmap(MAP_POPULATE)`, then `madvise(MADV_HUGEPAGE)`.
     Populate,
     /// numaheap, with nothing prepared.
@@ -33,6 +35,7 @@ impl Method {
     pub fn key(self) -> &'static str {
         match self {
             Self::System => "system",
+            Self::Preloaded(peer) => &peer.name,
             Self::Populate => "populate",
             Self::Cold => "numaheap",
             Self::Reserved => "numaheap-reserved",
@@ -44,6 +47,7 @@ impl Method {
     pub fn label(self) -> &'static str {
         match self {
             Self::System => "system allocator",
+            Self::Preloaded(peer) => &peer.name,
             Self::Populate => "MAP_POPULATE, madvise",
             Self::Cold => "numaheap, cold",
             Self::Reserved => "numaheap after reserve",
@@ -65,12 +69,14 @@ pub enum Workload {
     Chunks,
     /// Producers grow vectors to about a chunk; consumers read and drop them.
     Pipeline,
+    /// One thread allocates arrays; all write their own parts, and read them.
+    FirstTouch,
 }
 
 impl Workload {
-    pub const ALL: [Self; 2] = [Self::Chunks, Self::Pipeline];
+    pub const ALL: [Self; 3] = [Self::Chunks, Self::Pipeline, Self::FirstTouch];
 
-    pub fn of_key(key: &str) -> Option<Self> {
+    fn of_key(key: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|workload| workload.key() == key)
     }
 
@@ -78,6 +84,7 @@ impl Workload {
         match self {
             Self::Chunks => "chunks",
             Self::Pipeline => "pipeline",
+            Self::FirstTouch => "first-touch",
         }
     }
 }
@@ -95,7 +102,7 @@ impl Work {
     /// The most memory that the buffers hold at once.
     pub fn footprint(self) -> usize {
         match self.workload {
-            Workload::Chunks => self.count * self.chunk,
+            Workload::Chunks | Workload::FirstTouch => self.count * self.chunk,
             Workload::Pipeline => pipeline::footprint(self),
         }
     }
@@ -103,7 +110,7 @@ impl Work {
     /// The threads that really run: the pipeline has them in pairs.
     pub fn workers(self) -> usize {
         match self.workload {
-            Workload::Chunks => self.threads,
+            Workload::Chunks | Workload::FirstTouch => self.threads,
             Workload::Pipeline => 2 * pipeline::pairs(self),
         }
     }
@@ -122,7 +129,11 @@ impl Work {
             command.args(["--all", &format!("--cpunodebind={nodes}")]);
             command.arg(env::current_exe()?);
         }
-        let (method_key, workload) = (method.key(), self.workload.key());
+        let (mut method_key, workload) = (method.key(), self.workload.key());
+        if let Method::Preloaded(peer) = method {
+            command.env("LD_PRELOAD", &peer.library);
+            method_key = Method::System.key();
+        }
         let (chunk, count, threads) = (self.chunk, self.count, self.threads);
         let trial = format!("{method_key} {workload} {chunk} {count} {threads}");
         command.env(VARIABLE.to_str()?, trial);
@@ -182,12 +193,17 @@ pub fn serve_trial() {
     let Some(trial) = VARIABLE.to_str().ok().and_then(|name| env::var(name).ok()) else {
         return;
     };
+    if trial == peer::QUESTION {
+        println!("{}", peer::provider().unwrap_or_default());
+        process::exit(0);
+    }
     let (Some(method), Some(work)) = (Method::of_trial(&trial), Work::of_trial(&trial)) else {
         race::give_up(format!("{VARIABLE:?} is for internal use; unset it"));
     };
     let workers = match work.workload {
         Workload::Chunks => chunks::workers(work, method),
         Workload::Pipeline => pipeline::workers(work, method),
+        Workload::FirstTouch => first_touch::workers(work, method),
     };
     println!("{}", race::run(workers).line());
     process::exit(0);

@@ -1,4 +1,5 @@
 use std::fs;
+use std::process::Command;
 
 use serde_json::Value;
 
@@ -8,7 +9,7 @@ use crate::{folder, numaheap, refuses, succeeds};
 fn every_method_is_measured_and_reported_three_ways() {
     let folder = folder("scale-reports");
     let text = succeeds(
-        numaheap(&["scale", "--total", "32M", "--chunk", "4M", "--runs", "3"])
+        numaheap(&["scale", "--total", "32M", "--chunk", "4M", "--runs", "3", "--peers=none"])
             .args(["--threads", "1,2", "--json", "out.json", "--svg", "out.svg"])
             .env("GLIBC_TUNABLES", "<script>&")
             .current_dir(&folder),
@@ -23,19 +24,24 @@ fn every_method_is_measured_and_reported_three_ways() {
         names.join(", "),
         "chunks 1 system, chunks 1 numaheap, chunks 1 numaheap-reserved, chunks 1 floor, \
          chunks 2 system, chunks 2 numaheap, chunks 2 numaheap-reserved, chunks 2 floor, \
-         pipeline 2 system, pipeline 2 numaheap, pipeline 2 floor"
+         pipeline 2 system, pipeline 2 numaheap, pipeline 2 floor, \
+         first-touch 1 system, first-touch 1 numaheap, first-touch 1 floor, \
+         first-touch 2 system, first-touch 2 numaheap, first-touch 2 floor"
     );
     for row in rows {
         let runs = row["runs"].as_array().unwrap().iter();
         let mut times: Vec<_> = runs.map(|run| run["ms"].as_f64().unwrap()).collect();
         times.sort_by(f64::total_cmp);
-        let [_, median, _] = times[..] else {
+        let [fastest, median, slowest] = times[..] else {
             panic!("three runs were asked for: {row}");
         };
         assert_eq!(row["median"]["ms"], median);
         assert!(text.contains(&format!(" {median:.1} ")), "{text}");
         assert!(svg.contains(&format!(">{median:.1} ms")), "{svg}");
-        if row["workload"] == "chunks" {
+        let is_noisy = slowest / fastest > 1.5;
+        assert_eq!(row["noisy"], is_noisy);
+        assert!(!is_noisy || text.contains(&format!("differ {:.1}-fold", slowest / fastest)));
+        if row["workload"] != "pipeline" {
             assert!(row["median"]["peak_bytes"].as_u64() >= Some(31 << 20), "{row}");
         }
     }
@@ -48,7 +54,7 @@ fn preparation_is_left_out_of_the_count_of_faults() {
     let folder = folder("scale-faults");
     succeeds(
         numaheap(&["scale", "--total=64M", "--runs=1", "--threads=2"])
-            .args(["--workload=chunks", "--json=out.json"])
+            .args(["--workload=chunks", "--peers=none", "--json=out.json"])
             .env("NUMAHEAP_HUGE_PAGES", "off")
             .current_dir(&folder),
     );
@@ -68,6 +74,41 @@ fn only_the_numaheap_rows_run_on_numaheap() {
     // The system allocator goes first.
     assert!(stderr.contains("with \"numaheap, cold\" failed"), "{stderr}");
     assert_eq!(output.status.code(), Some(1));
+}
+
+/// The peer is a stand-in for mimalloc, which hands its work to glibc and tells of each chunk.
+#[test]
+#[cfg(target_env = "gnu")]
+fn a_peer_serves_its_own_rows_and_no_others() {
+    const SOURCE: &str = r#"
+        #include <unistd.h>
+        void *__libc_malloc(size_t);
+        void *malloc(size_t size) {
+            if (size == 1 << 20 && write(2, "chunk\n", 6) != 6) return 0;
+            return __libc_malloc(size);
+        }"#;
+    let folder = folder("scale-peers");
+    fs::write(folder.join("peer.c"), SOURCE).unwrap();
+    let build = ["-shared", "-fPIC", "peer.c", "-o", "libmimalloc.so.3"];
+    succeeds(Command::new("cc").args(build).current_dir(&folder));
+    let methods = |peers: &[&str]| {
+        let mut command = numaheap(&["scale", "--chunk=1M", "--total=3M", "--runs=1"]);
+        command.args(["--threads=1", "--workload=chunks", "--json=out.json"]).args(peers);
+        let output = command.env("LD_LIBRARY_PATH", &folder).current_dir(&folder).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stderr), "chunk\n".repeat(3));
+        assert!(String::from_utf8_lossy(&output.stdout).contains("/libmimalloc.so.3\"."));
+        let json = fs::read(folder.join("out.json")).unwrap();
+        let json: Value = serde_json::from_slice(&json).unwrap();
+        let rows = json["results"].as_array().unwrap().iter();
+        Vec::from_iter(rows.map(|row| row["method"].as_str().unwrap())).join(" ")
+    };
+    assert!(methods(&[]).contains(" mimalloc "));
+    let rest = "numaheap numaheap-reserved floor";
+    assert_eq!(methods(&["--peers", " MiMalloc , mimalloc,"]), format!("system mimalloc {rest}"));
+    assert_eq!(
+        methods(&["--peers=./libmimalloc.so.3"]),
+        format!("system ./libmimalloc.so.3 {rest}")
+    );
 }
 
 #[test]
@@ -98,6 +139,8 @@ fn threads_with_no_work_are_pointed_out() {
         ("chunks", "4M", false),
         ("pipeline", "1M", true),
         ("pipeline", "2M", false),
+        (" First Touch", "3M", true),
+        ("first_touch", "5M", false),
     ] {
         let mut command = numaheap(&["scale", "--chunk=1M", "--runs=1", "--threads=4"]);
         let text = succeeds(command.args(["--workload", workload, "--total", total]));
@@ -118,7 +161,11 @@ fn mistakes_are_refused_before_any_work() {
         (&["--runs", "1001"], 2, "from 1 to 1000"),
         (&["--threads", "0-2"], 2, "from 1 to 8191"),
         (&["--threads", "8192"], 2, "from 1 to 8191"),
-        (&["--workload", "all"], 2, "chunks or pipeline"),
+        (&["--workload", "all"], 2, "chunks, pipeline or first-touch"),
+        (&["--peers", "hoard"], 1, "expected `none`, or jemalloc"),
+        (&["--peers", "/no/such.so"], 1, "\"/no/such.so\": it is missing"),
+        (&["--peers", "libm.so.6"], 1, "has no malloc"),
+        (&["--peers", "/a b/c.so"], 1, "a space or a colon"),
         (&["--total=8M", "--svg=/dev/null/a"], 1, "can't write"),
         (&["--total=8M", "--json", "-"], 1, "name a file"),
         (&["--total=8M", "--svg=a", "--json=a"], 1, "the same file"),

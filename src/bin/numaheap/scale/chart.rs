@@ -10,7 +10,7 @@ use crate::bench::{Method, Outcome, Workload, percent};
 const WIDTH: f64 = 900.0;
 const MARGIN: f64 = 24.0;
 const BARS_LEFT: f64 = 320.0;
-const LONGEST_BAR: f64 = 390.0;
+const LONGEST_BAR: f64 = 360.0;
 
 /// The height of a line of text, and of a bar with its gap.
 const ROW: f64 = 19.0;
@@ -61,6 +61,7 @@ impl Chart {
         let title = match steps[0].contest.work.workload {
             Workload::Chunks => "Chunks allocated, filled and kept",
             Workload::Pipeline => "Vectors grown by producers and dropped by consumers",
+            Workload::FirstTouch => "Arrays allocated by one thread, then written and read by all",
         };
         self.text(MARGIN, "title", title);
         let outcomes = steps.iter().flat_map(|step| &step.outcomes);
@@ -90,10 +91,15 @@ impl Chart {
 <path d="M{from:.1} {middle}H{to:.1}m0 -3v6M{from:.1} {middle}m0 -3v6" stroke="#1f2328"/>
 "##
         );
-        self.text(BARS_LEFT - 8.0, "name", outcome.method.label());
+        // A peer's whole path would not fit.
+        let name = outcome.method.label().rsplit('/').next().unwrap_or_default();
+        self.text(BARS_LEFT - 8.0, "name", name);
         let mut figures = format!("{:.1} ms", median.millis);
         if has_nodes && median.local.is_some() {
             figures += &format!(", {} local", percent(median.local));
+        }
+        if outcome.noise().is_some() {
+            figures += ", noisy";
         }
         self.text(to + 8.0, "figures", &figures);
     }
@@ -111,6 +117,7 @@ impl Chart {
 fn colour(method: Method) -> &'static str {
     match method {
         Method::System | Method::Populate => "#e69f00",
+        Method::Preloaded(_) => "#cc79a7",
         Method::Cold => "#0072b2",
         Method::Reserved => "#56b4e9",
         Method::Floor => "#bbbbbb",

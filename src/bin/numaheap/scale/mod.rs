@@ -2,6 +2,7 @@
 
 mod chart;
 mod machine;
+mod peers;
 mod values;
 
 use std::fs::{self, OpenOptions};
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::bench::{self, Contest, Method, Outcome, Sample, Size, Work, Workload};
+use crate::bench::{self, Contest, Method, Outcome, Peer, Sample, Size, Work, Workload};
 use crate::sys::ids::CpuSet;
 use machine::{Machine, Step};
 
@@ -34,12 +35,16 @@ pub struct Arguments {
     /// How often each method runs at each step, 1 to 1000
     #[arg(long, value_name = "COUNT", default_value = "5", value_parser = values::runs)]
     runs: usize,
-    /// Run only `chunks` or only `pipeline`
+    /// Run only `chunks`, `pipeline` or `first-touch`
     #[arg(long, value_name = "NAME", value_parser = values::workload)]
     workload: Option<Workload>,
     /// Step through these thread counts on the first node, such as 1,2,8 or 1-4
     #[arg(long, value_name = "LIST", value_parser = values::threads)]
     threads: Option<CpuSet>,
+    /// Other allocators to preload: `none`, or a list of jemalloc, mimalloc, tcmalloc and paths of
+    /// libraries [default: those of the three that are installed]
+    #[arg(long, value_name = "LIST")]
+    peers: Option<String>,
     /// Write every run's figures to this file as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -60,7 +65,8 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let machine = Machine::read()?;
     let steps = machine.steps(arguments.threads.as_ref());
     let total = arguments.total.unwrap_or_else(|| default_total(arguments.chunk, &steps));
-    let plan = plan(arguments, total, &steps)?;
+    let peers = &*peers::choose(arguments.peers.as_deref())?.leak();
+    let plan = plan(arguments, total, &steps, peers)?;
     if plan.iter().any(|(_, contest)| contest.nodes.is_some()) && which::which("numactl").is_err() {
         return Err(NO_NUMACTL.into());
     }
@@ -75,6 +81,10 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     if plan.iter().any(|(_, contest)| leaves_threads_idle(contest.work)) {
         caveats.push("Some threads get no chunk, and do nothing: raise --total.".into());
     }
+    if arguments.runs == 1 {
+        caveats.push("One run shows no spread, so any of the times may be chance.".into());
+    }
+    caveats.extend(peers.iter().map(|peer| format!("{} is {:?}.", peer.name, peer.library)));
     let heading = [&heading(arguments, count, &machine)[..], &caveats].concat();
     println!("{}", heading.join("\n"));
     let (mut results, steps) = (Vec::new(), plan.len());
@@ -104,25 +114,30 @@ fn default_total(chunk: usize, steps: &[Step]) -> usize {
 
 fn leaves_threads_idle(work: Work) -> bool {
     match work.workload {
-        Workload::Chunks => work.count < work.workers(),
+        Workload::Chunks | Workload::FirstTouch => work.count < work.workers(),
         Workload::Pipeline => work.count < work.workers() / 2,
     }
 }
 
 /// Every contest with its label, once it is known that all of them fit.
-fn plan(arguments: &Arguments, total: usize, steps: &[Step]) -> Result<Vec<(String, Contest)>> {
+fn plan(
+    arguments: &Arguments,
+    total: usize,
+    steps: &[Step],
+    peers: &'static [Peer],
+) -> Result<Vec<(String, Contest)>> {
     let chunk = arguments.chunk;
     if total < chunk {
         let (total, chunk) = (Size(total), Size(chunk));
         return Err(format!("--total ({total}) is less than one --chunk ({chunk})").into());
     }
-    let both = Workload::ALL.to_vec();
+    let all = Workload::ALL.to_vec();
     let mut plan = Vec::new();
-    for workload in arguments.workload.map_or(both, |only| vec![only]) {
+    for workload in arguments.workload.map_or(all, |only| vec![only]) {
         for step in steps {
             let contest = Contest {
                 work: Work { workload, chunk, count: total / chunk, threads: step.threads },
-                methods: methods(workload),
+                methods: methods(workload, peers),
                 runs: arguments.runs,
                 nodes: step.nodes,
             };
@@ -138,12 +153,13 @@ fn plan(arguments: &Arguments, total: usize, steps: &[Step]) -> Result<Vec<(Stri
     Ok(plan.into_iter().map(|it| (it.1, it.2)).collect())
 }
 
-fn methods(workload: Workload) -> &'static [Method] {
-    use Method::{Cold, Floor, Reserved, System};
-    match workload {
-        Workload::Chunks => &[System, Cold, Reserved, Floor],
-        Workload::Pipeline => &[System, Cold, Floor],
-    }
+fn methods(workload: Workload, peers: &'static [Peer]) -> Vec<Method> {
+    let mut methods = vec![Method::System];
+    methods.extend(peers.iter().map(Method::Preloaded));
+    methods.push(Method::Cold);
+    methods.extend((workload == Workload::Chunks).then_some(Method::Reserved));
+    methods.push(Method::Floor);
+    methods
 }
 
 /// Finds a mistyped path before the benchmark and not after it, and changes nothing.
@@ -198,6 +214,7 @@ fn to_json(
                 "nodes": nodes.map(|nodes| nodes.iter().collect::<Vec<_>>()),
                 "threads": work.workers(),
                 "method": outcome.method.key(),
+                "noisy": outcome.noise().is_some(),
                 "median": figures(&outcome.median()),
                 "runs": outcome.samples.iter().map(figures).collect::<Vec<_>>(),
             })

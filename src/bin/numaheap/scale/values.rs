@@ -36,6 +36,8 @@ pub fn threads(text: &str) -> Result<CpuSet, &'static str> {
 }
 
 pub fn workload(text: &str) -> Result<Workload, &'static str> {
-    Workload::of_key(parse::word(parse::unquoted(text)).as_str())
-        .ok_or("expected chunks or pipeline")
+    let typed = parse::word(parse::unquoted(text));
+    (Workload::ALL.into_iter())
+        .find(|workload| parse::word(workload.key()).as_str() == typed.as_str())
+        .ok_or("expected chunks, pipeline or first-touch")
 }
