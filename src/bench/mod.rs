@@ -21,7 +21,7 @@ mod trial;
 pub use allocator::Chosen;
 pub use contest::{Contest, Outcome, caveats, free_memory, thread_counts};
 pub use peer::Peer;
-pub use table::{Size, percent, table};
+pub use table::{Size, counted, percent, table};
 pub use trial::{Method, Sample, Work, Workload, serve_trial};
 
 /// An error here is a sentence for the user.

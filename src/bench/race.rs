@@ -7,7 +7,7 @@ use std::time::Instant;
 use std::{process, ptr, thread};
 
 use super::Sample;
-use super::account::{self, Filled};
+use super::account::{self, Filled, Whereabouts};
 use crate::sys::numa;
 use crate::sys::topology::Node;
 
@@ -82,7 +82,7 @@ pub fn run(workers: Vec<Worker>) -> Sample {
         faults,
         peak: account::peak(),
         huge: account::huge_share(&kept),
-        local: local.or_else(|| account::local_share(&kept)),
+        local: local.or_else(|| Whereabouts::of(&kept).local_share()),
     }
 }
 

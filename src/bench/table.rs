@@ -54,6 +54,10 @@ fn doubts(outcomes: &[Outcome]) -> Vec<String> {
     doubts
 }
 
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 pub fn percent(share: Option<f64>) -> String {
     share.map_or("-".into(), |share| format!("{:.0}%", share * 100.0))
 }

@@ -21,6 +21,8 @@ pub mod ids;
 pub mod lock;
 pub mod memory;
 pub mod numa;
+#[cfg(any(feature = "internal", feature = "pinned"))]
+pub mod numa_maps;
 pub mod pagemap;
 #[cfg(feature = "pinned")]
 pub mod pin;

@@ -2,6 +2,7 @@
 
 mod doctor;
 mod guest;
+mod process;
 mod run;
 mod scale;
 

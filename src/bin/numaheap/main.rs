@@ -28,7 +28,7 @@ static ALLOCATOR: bench::Chosen = bench::Chosen;
 enum Command {
     /// Check whether this machine gives numaheap huge, local pages, and say how to mend it
     Doctor(doctor::Arguments),
-    /// Time the 8 MiB workloads on 1, 2, ... N nodes, or over thread counts on one node
+    /// Time the 8 MiB workloads, beside other allocators, on 1, 2, ... N nodes, or over thread counts on one node
     Scale(Box<scale::Arguments>),
     /// Start a program with numaheap as its malloc
     Run(run::Arguments),

@@ -8,18 +8,24 @@ mod limits;
 mod pages;
 mod placement;
 mod probe;
+mod process;
 mod sandbox;
+mod snapshot;
 mod variables;
 
 use serde_json::{Value, json};
 
 use crate::Result;
+use crate::bench::counted;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Print JSON instead of text
     #[arg(long)]
     json: bool,
+    /// Show where this running process has its memory and threads, instead of checking the machine
+    #[arg(long, value_name = "PID", value_parser = process::id)]
+    pid: Option<u32>,
 }
 
 struct Section {
@@ -78,7 +84,22 @@ impl Severity {
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {
-    let sections = [
+    let sections = arguments.pid.map_or_else(|| Ok(machine()), process::sections)?;
+    match arguments.json {
+        true => println!("{:#}", to_json(&sections)),
+        false => print(&sections),
+    }
+    if !arguments.json && arguments.pid.is_none() {
+        match problems(&sections) {
+            0 => println!("\nNo problems found."),
+            count => println!("\n{} found.", counted(count, "problem")),
+        }
+    }
+    Ok(())
+}
+
+fn machine() -> Vec<Section> {
+    vec![
         placement::nodes(),
         placement::policy(),
         sandbox::filter(),
@@ -90,12 +111,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         gpus::list(),
         variables::list(),
         probe::allocate(),
-    ];
-    match arguments.json {
-        true => println!("{:#}", to_json(&sections)),
-        false => print(&sections),
-    }
-    Ok(())
+    ]
 }
 
 fn problems(sections: &[Section]) -> usize {
@@ -113,11 +129,6 @@ fn print(sections: &[Section]) {
             let label = format!("{}:", finding.severity.word());
             println!("{label:>15} {}\n{:>15} {}", finding.text, "fix:", finding.fix);
         }
-    }
-    match problems(sections) {
-        0 => println!("\nNo problems found."),
-        1 => println!("\n1 problem found."),
-        count => println!("\n{count} problems found."),
     }
 }
 

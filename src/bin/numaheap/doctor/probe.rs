@@ -8,7 +8,7 @@ use numaheap::{Fallback, NumaHeap, Stats};
 use serde_json::{Value, json};
 
 use super::{Section, pages, placement, variables};
-use crate::bench::account::{self, Filled};
+use crate::bench::account::{self, Filled, Whereabouts};
 use crate::bench::{self, Size, percent};
 use crate::options::{HugePages, Nodes};
 use crate::sys;
@@ -110,9 +110,10 @@ fn fill_on(cpus: &CpuSet, count: usize) -> Vec<Filled> {
 fn judge(section: &mut Section, node: Node, chunks: &[Filled]) -> Value {
     let (id, bytes) = (node.0, chunks.len() * CHUNK);
     let huge = account::huge_share(chunks);
-    let local = account::local_share(chunks);
+    let whereabouts = Whereabouts::of(chunks);
+    let local = whereabouts.local_share();
     let mut found = NodeSet::EMPTY;
-    for page in chunks.iter().flat_map(Filled::nodes) {
+    for page in whereabouts.nodes() {
         found.insert(page.0);
     }
 
@@ -130,8 +131,7 @@ fn judge(section: &mut Section, node: Node, chunks: &[Filled]) -> Value {
     if huge.is_some_and(|share| share < GOOD_HUGE_SHARE) {
         explain_small_pages(section, id);
     }
-    let as_meant =
-        account::share_on(chunks, |page, chunk| is_meant(page, chunk.filled_on.unwrap_or(node)));
+    let as_meant = whereabouts.share(|writer, page| is_meant(page, writer.unwrap_or(node)));
     if as_meant.is_some_and(|share| share < GOOD_SHARE) {
         section.problem(
             format!("pages for node {id} spilled to another node; it may be full of page cache"),

@@ -4,6 +4,7 @@ use std::{fmt, thread};
 
 use serde_json::{Value, json};
 
+use crate::bench::counted;
 use crate::sys::ids::{CpuSet, NodeSet};
 use crate::sys::topology::{Node, Topology};
 use crate::sys::{self, file};
@@ -101,8 +102,4 @@ impl Step {
             None => threads,
         }
     }
-}
-
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

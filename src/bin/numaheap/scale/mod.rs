@@ -183,7 +183,7 @@ fn cannot_write(path: &Path, error: &std::io::Error) -> String {
 /// What someone who sees only the posted table or chart needs to know.
 fn heading(arguments: &Arguments, count: usize, machine: &Machine) -> [String; 2] {
     let chunk = Size(arguments.chunk);
-    let (version, runs) = (env!("CARGO_PKG_VERSION"), machine::counted(arguments.runs, "run"));
+    let (version, runs) = (env!("CARGO_PKG_VERSION"), bench::counted(arguments.runs, "run"));
     [
         format!("numaheap {version}: {count} x {chunk}, median of {runs}, each in a fresh process"),
         machine.to_string(),
