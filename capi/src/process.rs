@@ -27,8 +27,22 @@ extern "C" fn at_load(_count: c_int, _arguments: Strings, environment: Strings) 
             environ = environment;
         }
     }
+    if cfg!(feature = "capi") {
+        refuse_a_static_program();
+    }
     watch_forks();
     crate::alone::find_originals();
+}
+
+/// With `libnumaheap.a` and `-static`, the functions in `alone` displace those that they should call,
+/// and `fork` and `setuid` would fail.
+fn refuse_a_static_program() {
+    // SAFETY: the name ends in a zero byte.
+    if unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"setuid".as_ptr()) }.is_null() {
+        crate::error::abort(
+            "numaheap: libnumaheap.a needs the shared glibc; link without -static\n",
+        );
+    }
 }
 
 /// `fork` must take the heap's locks last, since a thread may allocate while it holds any other.
