@@ -222,6 +222,32 @@ pub fn trim() {
     heap::trim();
 }
 
+/// Changes the heap's [limit](Config::limit), whatever `NUMAHEAP_LIMIT` says. 0 is none.
+///
+/// Free memory above a lower limit goes back to the kernel before this returns. If more than that is
+/// live, requests for more memory fail until enough has been freed.
+///
+/// ```
+/// numaheap::set_limit(numaheap::stats().resident + (256 << 20));
+/// ```
+pub fn set_limit(bytes: usize) {
+    heap::set_limit(bytes);
+}
+
+/// Changes [how long free memory is kept](Config::decay), whatever `NUMAHEAP_DECAY` says.
+///
+/// Pages that have been free for longer than a shorter time go back to the kernel before this returns.
+/// A pinned pool keeps the time that it was made with.
+pub fn set_decay(time: core::time::Duration) {
+    heap::set_decay(time);
+}
+
+/// Starts [`Stats::peak`] afresh from what is resident now, and returns the peak so far. The peaks of
+/// the nodes and of the pinned pools start afresh too.
+pub fn reset_peak() -> usize {
+    heap::reset_peak()
+}
+
 /// Runs `work` while the process has no thread of the heap's.
 ///
 /// The kernel refuses a new user namespace to a process with several threads, and applies changes of

@@ -15,9 +15,8 @@ fn complain_of_limit(config: &Config) {
         && !HAS_COMPLAINED.load(Relaxed)
         && !HAS_COMPLAINED.swap(true, Relaxed)
     {
-        _ = io::stderr().write_all(
-            b"numaheap: ignoring the limit in the program's Config: it needs 64-bit Linux\n",
-        );
+        _ = io::stderr()
+            .write_all(b"numaheap: ignoring the program's limit: it needs 64-bit Linux\n");
     }
 }
 
@@ -56,6 +55,16 @@ pub fn reserve(_bytes: usize) -> Result<(), Error> {
 }
 
 pub fn trim() {}
+
+pub fn set_limit(bytes: usize) {
+    complain_of_limit(&Config::new().limit(bytes));
+}
+
+pub fn set_decay(_time: core::time::Duration) {}
+
+pub fn reset_peak() -> usize {
+    0
+}
 
 pub fn without_helper<R>(work: impl FnOnce() -> R) -> R {
     work()

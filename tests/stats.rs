@@ -180,7 +180,7 @@ fn the_table_is_printed_at_exit_on_request() {
     let rows: Vec<Vec<_>> = table.lines().map(|row| row.split_whitespace().collect()).collect();
     assert_eq!(rows[0][..2], ["numaheap", "total"], "{table}");
     assert!(
-        rows[1][0] == "live" && rows[1][1].starts_with("100.") && rows[1][2] == "MiB",
+        rows[3][0] == "live" && rows[3][1].starts_with("100.") && rows[3][2] == "MiB",
         "{table}"
     );
     let (fallbacks, figures) = table.trim_end().rsplit_once('\n').map(|(a, b)| (b, a)).unwrap();

@@ -45,13 +45,33 @@ typedef struct numaheap_stats_t {
     uint64_t spills;                /* Requests that went to another node as their own was full. */
     uint64_t cross_node_frees;      /* Blocks freed by a thread on another node than theirs. */
     uint64_t prefaulted_unused;     /* Bytes prefaulted, or in a huge page, that went back unused. */
+    uint64_t allocated;             /* (Whole heap.) Bytes of all the blocks given out so far. */
+    uint64_t fresh;                 /* (Whole heap.) Bytes that came new from the kernel for them. */
+    uint64_t huge;                  /* Bytes of `resident` that the heap has put in huge pages. */
+    uint64_t fragmented;            /* Bytes of uncached free blocks that share pages with live ones. */
+    uint64_t metadata;              /* (Whole heap.) Bytes of the heap's own records. */
+    uint64_t limit;                 /* (Whole heap.) The limit in force, or 0 for none. */
+    uint64_t refusals;              /* (Whole heap.) Requests that have failed. */
+    uint64_t pinned;                /* (Whole heap.) Bytes in pinned pools, no part of `resident`. */
+    uint64_t pinned_peak;           /* (Whole heap.) The most that they have had pinned. */
 } numaheap_stats_t;
 
 /* Reads the figures of the whole heap: numaheap_stats(&stats, sizeof stats). Returns 0. */
 int numaheap_stats(numaheap_stats_t *stats, size_t size);
 
-/* The same for one node. EINVAL: it does not exist, has no memory, or is closed to the process. */
+/* The same for one node, with zero for the figures of the whole heap.
+ * EINVAL: it does not exist, has no memory, or is closed to the process. */
 int numaheap_node_stats(int node, numaheap_stats_t *stats, size_t size);
+
+/* Starts every peak afresh from what is resident or pinned now. Returns the heap's peak so far. */
+size_t numaheap_reset_peak(void);
+
+/* Changes the heap's limit, whatever NUMAHEAP_LIMIT says. Zero is none. Free memory above it goes back
+ * at once. If more than that is live, requests for more memory fail until enough has been freed. */
+void numaheap_set_limit(size_t bytes);
+
+/* Changes how long free memory is kept, whatever NUMAHEAP_DECAY says. NUMAHEAP_FOREVER keeps it. */
+void numaheap_set_decay(int64_t decay_ms);
 
 /* Prefaults now, so that this much free memory is resident on the calling thread's node. A piece that
  * is resident and free already counts. Returns 0. ENOMEM: it would pass NUMAHEAP_LIMIT, or come

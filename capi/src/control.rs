@@ -1,22 +1,27 @@
-//! The header's functions for the heap: statistics, reserving, trimming and nodes.
+//! The header's functions for the heap: statistics, limits, reserving, trimming and nodes.
 
 use crate::blocks;
 use crate::error::Failure;
 use core::ffi::{c_int, c_void};
+use core::time::Duration;
 use heap::OnNode;
 use libc::{EINVAL, ENOENT, ENOMEM};
 use pool::arguments::{node_number, report};
 use pool::error::status;
 
-/// The fields of `numaheap_stats_t`, in its order. New ones go at the end.
+/// The fields of `numaheap_stats_t`, in its order. New ones go at the end. Those that no node has come
+/// from `whole`.
 macro_rules! figures {
-    ($stats:expr) => {
-        figures!($stats; live resident peak cached idle stock small_hits small_misses chunk_hits
+    ($stats:expr, $whole:expr) => {
+        figures!($stats => live resident peak cached idle stock small_hits small_misses chunk_hits
             chunk_misses prefaulted_by_workers prefaulted_by_helper purged purges spills
-            cross_node_frees prefaulted_unused)
+            cross_node_frees prefaulted_unused;
+            $whole => allocated fresh;
+            $stats => huge fragmented;
+            $whole => metadata limit refusals pinned pinned_peak)
     };
-    ($stats:expr; $($field:ident)+) => {
-        [$($stats.$field as u64),+]
+    ($($stats:expr => $($field:ident)+);+) => {
+        [$($($stats.$field as u64),+),+]
     };
 }
 
@@ -24,18 +29,31 @@ macro_rules! figures {
 unsafe extern "C" fn numaheap_stats(out: *mut u8, size: usize) -> c_int {
     let stats = heap::stats();
     // SAFETY: the header asks this of the caller.
-    status(unsafe { report(&figures!(stats), out, size) })
+    status(unsafe { report(&figures!(stats, stats), out, size) })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn numaheap_node_stats(node: c_int, out: *mut u8, size: usize) -> c_int {
-    let stats = heap::stats();
-    let figures = match stats.nodes().iter().find(|it| Ok(it.node) == node.try_into()) {
-        Some(stats) => Ok(figures!(stats)),
-        None => on_node(node).map(|_| figures!(heap::NodeStats::default())),
-    };
+    let found = heap::stats().nodes().iter().find(|it| Ok(it.node) == node.try_into()).copied();
+    let stats = found.map_or_else(|| on_node(node).map(|_| heap::NodeStats::default()), Ok);
+    let nothing = heap::Stats::default();
     // SAFETY: the header asks this of the caller.
-    status(figures.and_then(|figures| unsafe { report(&figures, out, size) }))
+    status(stats.and_then(|stats| unsafe { report(&figures!(stats, nothing), out, size) }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn numaheap_reset_peak() -> usize {
+    heap::reset_peak()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn numaheap_set_limit(bytes: usize) {
+    heap::set_limit(bytes);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn numaheap_set_decay(milliseconds: i64) {
+    heap::set_decay(milliseconds.try_into().map_or(Duration::MAX, Duration::from_millis));
 }
 
 #[unsafe(no_mangle)]

@@ -68,11 +68,28 @@ static void blocks_lie_on_their_node(void) {
     CHECK_FAILS(numaheap_alloc_on_node(SIZE_MAX, node), NULL, ENOMEM);
 }
 
+static void limit_decay_and_peak_can_be_changed(void) {
+    uint64_t refusals = stats().refusals;
+    numaheap_set_limit(64 * MIB);
+    CHECK(stats().limit == 64 * MIB && malloc(65 * MIB) == NULL && stats().refusals == refusals + 1);
+    numaheap_set_limit(0);
+
+    numaheap_set_decay(NUMAHEAP_FOREVER);
+    void *block = malloc(100 * MIB);
+    CHECK(block != NULL && stats().limit == 0 && stats().fresh >= 100 * MIB);
+    memset(block, 1, 100 * MIB);
+    free(block);
+    CHECK(stats().idle >= 100 * MIB);
+    numaheap_set_decay(0);
+    CHECK(stats().resident < 32 * MIB && numaheap_reset_peak() >= 100 * MIB && stats().peak < 32 * MIB);
+}
+
 int main(void) {
     CHECK(is_ours("malloc") && *numaheap_last_error() == '\0');
     stats_follow_the_program();
     older_and_newer_headers_work();
     reserved_memory_stays_until_trimmed();
     blocks_lie_on_their_node();
+    limit_decay_and_peak_can_be_changed();
     return 0;
 }

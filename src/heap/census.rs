@@ -9,12 +9,14 @@ use crate::pages::Arena;
 use crate::policy::band::Band;
 use crate::process::placement::Site;
 use crate::process::settings::settings;
-use crate::process::{budget, fallback};
+use crate::process::{budget, fallback, pinned};
 use crate::report::{Fallback, NodeStats, Stats};
 use crate::spans::{Shard, Shards, home};
 use crate::supply::evidence;
 use crate::sys::sync;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub static REFUSALS: AtomicU64 = AtomicU64::new(0);
 
 pub fn stats() -> Stats {
     let mut stats = Stats::default();
@@ -34,9 +36,15 @@ pub fn stats() -> Stats {
     }
     // A cache may hold blocks of another node on their way home, and metadata is on no node's account.
     stats.live = held.saturating_sub(stats.cached);
-    stats.resident =
-        budget::charged().saturating_sub(Shards::everywhere().map(|it| it.sums().hollow).sum());
-    stats.peak = budget::peak().max(stats.resident);
+    let (pages, idle) = (stats.resident, stats.idle);
+    stats.fragmented = pages.saturating_sub(stats.live + stats.cached + idle);
+    stats.resident = resident();
+    stats.metadata = stats.resident.saturating_sub(pages);
+    stats.peak = budget::PEAK.get().max(stats.resident);
+    // The options are the first allocation's to choose.
+    stats.limit = Arena::all().next().and_then(|_| settings().limit()).unwrap_or(0);
+    (stats.fresh, stats.refusals) = (budget::fresh(), REFUSALS.load(Relaxed));
+    (stats.pinned, stats.pinned_peak) = (pinned::bytes(), pinned::PEAK.get());
     Band::all()
         .filter(|&band| evidence::is_known_dense(band))
         .filter_map(Band::largest)
@@ -49,13 +57,34 @@ pub fn stats() -> Stats {
     stats
 }
 
+/// What `Stats` has as `live`, for those who can't spare the stack for the rest.
+pub fn live() -> usize {
+    let mut held = 0;
+    let cached: usize = Arena::all().map(|arena| figures_of(arena, &mut held).cached).sum();
+    held.saturating_sub(cached)
+}
+
+fn resident() -> usize {
+    budget::charged().saturating_sub(Shards::everywhere().map(|it| it.sums().hollow).sum())
+}
+
+fn resident_in(arena: &Arena) -> usize {
+    arena.resident().saturating_sub(Shards::in_use(arena).map(|it| it.sums().hollow).sum())
+}
+
+pub fn reset_peak() -> usize {
+    Arena::all().for_each(|arena| _ = arena.counters.peak.reset(|| resident_in(arena)));
+    pinned::PEAK.reset(pinned::bytes);
+    budget::PEAK.reset(resident)
+}
+
 /// Also adds what the arena has handed out to `all_held`.
 fn figures_of(arena: &'static Arena, all_held: &mut usize) -> NodeStats {
     let counters = &arena.counters;
     let sum = |pick: fn(&Shard) -> usize| Shards::in_use(arena).map(pick).sum::<usize>();
     let mut figures = NodeStats {
-        resident: arena.resident().saturating_sub(sum(|shard| shard.sums().hollow)),
-        peak: counters.peak.load(Relaxed),
+        resident: resident_in(arena),
+        peak: counters.peak.get(),
         cached: sum(home::remote_bytes) + LAYER.get().map_or(0, |layer| (layer.cached_in)(arena)),
         idle: arena.total(|totals| &totals.idle) + sum(|shard| shard.sums().spare),
         stock: arena.total(|totals| &totals.stock),
@@ -80,5 +109,6 @@ fn figures_of(arena: &'static Arena, all_held: &mut usize) -> NodeStats {
     (figures.chunk_hits, figures.chunk_misses) = (chunk_hits, chunk_misses);
     let held = sum(|shard| shard.sums().held) + counters.large.load(Relaxed);
     *all_held += held;
-    NodeStats { live: held.saturating_sub(figures.cached), ..figures }
+    let fragmented = figures.resident.saturating_sub(held + figures.idle);
+    NodeStats { live: held.saturating_sub(figures.cached), fragmented, ..figures }
 }

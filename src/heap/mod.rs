@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod census;
+mod control;
 mod fork;
 pub mod hooks;
 #[cfg(feature = "allocator-api2")]
@@ -14,13 +15,15 @@ pub mod on_node;
 pub mod origin;
 #[cfg(all(feature = "internal-capi", not(feature = "checked")))]
 pub mod raw;
+mod refusal;
 #[cfg_attr(not(feature = "profile"), path = "unsampled.rs")]
 pub mod sampler;
 mod setup;
 #[cfg(test)]
 mod tests;
 
-pub use census::stats;
+pub use census::{reset_peak, stats};
+pub use control::{set_decay, set_limit};
 #[cfg(feature = "internal-capi")]
 pub use fork::watch_forks;
 pub use fork::without_helper;
@@ -41,9 +44,10 @@ use crate::sys::topology::Topology;
 use crate::sys::{numa, sandbox};
 use core::alloc::Layout;
 
+/// The answer to a request for `size` bytes.
 #[inline(always)]
-fn or_null(block: Option<usize>) -> *mut u8 {
-    pointer(block.unwrap_or(0))
+fn or_refused(block: Option<usize>, size: usize) -> *mut u8 {
+    pointer(block.unwrap_or_else(|| (refusal::note(size), 0).1))
 }
 
 /// Marks a branch as unlikely. What it calls is then inlined only where the layout is a constant.
@@ -101,7 +105,7 @@ unsafe fn refill_noting_zero(class: Class, config: &Config, note: impl Fn(usize)
         is_zero.then(|| note(block.address()));
         Some(block.into_address())
     };
-    sampler::after_miss(class, &note, || after_miss(config, refill))
+    sampler::after_miss(class, &note, || after_miss(class.size(), config, refill))
 }
 
 #[inline(never)]
@@ -109,18 +113,20 @@ fn allocate_run(layout: Layout, zeroed: bool, config: &Config) -> *mut u8 {
     let cached = (!zeroed).then(|| large::take(layout)).flatten();
     let allocate =
         || large::allocate(Requester::this_thread()?, layout, zeroed).map(|it| it.address());
-    let block =
-        cached.map_or_else(|| after_miss(config, allocate), |it| pointer(it.into_address()));
+    let block = cached.map_or_else(
+        || after_miss(layout.size(), config, allocate),
+        |it| pointer(it.into_address()),
+    );
     sampler::allocated(block, layout.size())
 }
 
 /// Surrounds an allocation that no cache could serve with what such a call owes the heap.
 #[inline(always)]
-fn after_miss(config: &Config, allocate: impl FnOnce() -> Option<usize>) -> *mut u8 {
+fn after_miss(size: usize, config: &Config, allocate: impl FnOnce() -> Option<usize>) -> *mut u8 {
     setup::ensure(config);
     let block = allocate();
     helper::attend();
-    or_null(block)
+    or_refused(block, size)
 }
 
 #[inline(always)]
@@ -248,7 +254,7 @@ pub unsafe fn reallocate(block: *mut u8, old: Layout, size: usize, config: &Conf
 /// Allocates the large block that a small one grows into.
 #[inline(never)]
 fn outgrow(layout: Layout, config: &Config) -> *mut u8 {
-    let block = after_miss(config, || {
+    let block = after_miss(layout.size(), config, || {
         let requester = Requester::this_thread()?;
         resize::start_growing(requester);
         resize::allocate_growing(requester, layout).map(|it| it.address())
@@ -264,7 +270,7 @@ unsafe fn resize_large(block: usize, old: Layout, new: Layout, config: &Config) 
     let owned = unsafe { Large::from_parts(block, old) };
     let resize =
         || resize::resize(Requester::this_thread()?, owned, old, new).ok().map(|it| it.address());
-    sampler::resizing(block, new.size(), || after_miss(config, resize))
+    sampler::resizing(block, new.size(), || after_miss(new.size(), config, resize))
 }
 
 pub fn reserve(bytes: usize) -> Result<(), Error> {

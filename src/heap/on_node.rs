@@ -10,6 +10,7 @@ use crate::report::Error;
 use crate::spans::{Block, Client};
 use crate::supply::large::{self, Large, Requester};
 use crate::supply::{Reach, resize, small};
+use crate::sys::memory::pointer;
 use crate::sys::topology::Node;
 use core::alloc::Layout;
 
@@ -33,7 +34,7 @@ pub fn allocate(node: u32, layout: Layout, zeroed: bool) -> *mut u8 {
             .map(|it| (it.address(), zeroed)),
     });
     helper::attend();
-    let block = super::or_null(found.map(|(address, _)| address));
+    let block = super::or_refused(found.map(|(address, _)| address), layout.size());
     if zeroed && found.is_some_and(|(_, is_zero)| !is_zero) {
         // SAFETY: the block is new, and this long.
         unsafe { block.write_bytes(0, layout.size()) };
@@ -63,7 +64,7 @@ pub unsafe fn reallocate(node: u32, block: *mut u8, old: Layout, new: Layout) ->
     // SAFETY: as the caller promises. The copy is between two blocks at least that long.
     unsafe {
         match (Class::of(old), Class::of(new)) {
-            (Some(from), Some(to)) if from == to => super::or_null(Some(block.addr())),
+            (Some(from), Some(to)) if from == to => pointer(block.addr()),
             (None, None) if old.align() == new.align() => {
                 let requester = Arena::at(Site::On(Node(node))).map(Requester::bound_to);
                 let resize = || {
@@ -71,8 +72,9 @@ pub unsafe fn reallocate(node: u32, block: *mut u8, old: Layout, new: Layout) ->
                         .ok()
                         .map(|it| it.address())
                 };
-                let resized =
-                    sampler::resizing(block.addr(), new.size(), || super::or_null(resize()));
+                let resized = sampler::resizing(block.addr(), new.size(), || {
+                    super::or_refused(resize(), new.size())
+                });
                 helper::attend();
                 resized
             }

@@ -93,7 +93,7 @@ pub fn reserve(requested: usize) -> Result<(), Error> {
     let result = Arena::current()
         .ok_or(Shortage::System)
         .and_then(|arena| supply::reserve(arena, requested));
-    result.map_err(|shortage| match (shortage, settings().options.limit) {
+    result.map_err(|shortage| match (shortage, settings().limit()) {
         (Shortage::Limit, Some(limit)) => Error::OverLimit { requested, limit },
         _ => Error::OutOfMemory { requested },
     })

@@ -132,8 +132,8 @@ impl Surveyor {
 
     fn keep_watching(&mut self, now: Duration) {
         let is_learning = settings().options.prefault.is_none();
-        self.until =
-            now + if is_learning { PATIENCE.min(settings().options.decay) } else { Duration::ZERO };
+        self.until = now
+            + if is_learning { PATIENCE.min(settings().decay().time()) } else { Duration::ZERO };
     }
 
     fn watch(&mut self, now: Duration) {

@@ -33,9 +33,10 @@ fn idle() -> usize {
     Arena::all().map(|arena| arena.total(|totals| &totals.idle)).sum()
 }
 
-/// Whether memory that will not decay must yield if a cgroup runs short.
+/// Whether memory that will not decay must yield, to a lowered limit or if a cgroup runs short.
 pub fn must_watch() -> bool {
-    budget::has_cgroup_limit() && idle() >= WORTH_WATCHING
+    let is_over = || budget::is_far_past_limit() && idle() >= WORTH_STAYING;
+    (budget::has_cgroup_limit() && idle() >= WORTH_WATCHING) || is_over()
 }
 
 /// Finishes or drops the work of a helper that will not be back in time for it.
@@ -55,7 +56,7 @@ pub fn hand_over() {
 /// Runs a tick on a worker, if one is due and no other has started it.
 #[inline]
 pub fn in_helpers_place() {
-    static NEXT_TICK: AtomicU64 = AtomicU64::new(0);
+    static LAST_TICK: AtomicU64 = AtomicU64::new(0);
 
     #[cold]
     fn tick() {
@@ -73,10 +74,10 @@ pub fn in_helpers_place() {
         }
     }
 
-    let (now, due) = (clock::millis(), NEXT_TICK.load(Relaxed));
-    if now >= due
-        && NEXT_TICK.compare_exchange(due, now + settings().decay.tick(), Relaxed, Relaxed).is_ok()
-        && due > 0
+    let (now, last) = (clock::millis(), LAST_TICK.load(Relaxed));
+    if now >= last + settings().decay().tick()
+        && LAST_TICK.compare_exchange(last, now, Relaxed, Relaxed).is_ok()
+        && last > 0
     {
         tick();
     }
@@ -86,22 +87,21 @@ pub fn in_helpers_place() {
 #[derive(Default)]
 pub struct Tender {
     /// `None` while there is nothing to do.
-    next_tick: Option<u64>,
+    last_tick: Option<u64>,
     next_look: u64,
 }
 
 impl Tender {
     /// Does what is due. Returns the time until more is, or `None` if nothing will be.
     pub fn work(&mut self) -> Option<Duration> {
-        let now = clock::millis();
-        if self.next_tick.is_none_or(|due| now >= due) {
-            if self.next_tick.is_some() && pending(WORTH_STAYING) {
+        let (now, tick) = (clock::millis(), settings().decay().tick());
+        if self.last_tick.is_none_or(|last| now >= last + tick) {
+            if self.last_tick.is_some() && pending(WORTH_STAYING) {
                 reclaim(Level::Expired, usize::MAX);
             }
-            self.next_tick =
-                (pending(WORTH_STAYING) || must_watch()).then(|| now + settings().decay.tick());
+            self.last_tick = (pending(WORTH_STAYING) || must_watch()).then_some(now);
         }
-        let next_tick = self.next_tick?;
+        let next_tick = self.last_tick? + tick;
         if now >= self.next_look {
             self.next_look = now + look_at_limits();
         }
@@ -112,8 +112,8 @@ impl Tender {
 /// Gives back what a limit calls for, and returns the milliseconds until it could call for more.
 fn look_at_limits() -> u64 {
     let headroom = budget::read_headroom();
-    if headroom.to_keep < 0 {
-        reclaim(Level::Short, headroom.to_keep.unsigned_abs());
+    if let lack @ 1.. = headroom.to_keep.min(0).unsigned_abs().max(budget::excess()) {
+        reclaim(Level::Short, lack);
     }
     headroom.safe_for().max(if idle() < WORTH_WATCHING { SELDOM } else { 0 })
 }

@@ -1,5 +1,6 @@
 //! Where an arena's memory lies, and what has happened to it.
 
+use crate::process::peak::Peak;
 use crate::process::placement::Site;
 use core::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize};
 
@@ -18,7 +19,7 @@ pub struct Counters {
     pub large: AtomicUsize,
     /// Those of them that have a mapping of their own.
     pub direct: AtomicUsize,
-    pub peak: AtomicUsize,
+    pub peak: Peak,
     pub prefaulted_by_workers: AtomicU64,
     pub prefaulted_by_helper: AtomicU64,
     pub prefaulted_unused: AtomicU64,

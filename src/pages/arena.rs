@@ -123,7 +123,7 @@ impl Arena {
 
     /// Brings the peaks up to date, once what was charged has really been obtained.
     pub(super) fn note_peak(&self) {
-        self.counters.peak.fetch_max(self.resident(), Relaxed);
+        self.counters.peak.note(self.resident());
         budget::note_peak();
     }
 

@@ -6,8 +6,8 @@ use super::{address_space, mapping, purge};
 use crate::policy::band::Band;
 use crate::policy::page_map::{State, huge_pages_within, pages_of};
 use crate::policy::units::HUGE_PAGE;
-use crate::process::fallback;
 use crate::process::settings::settings;
+use crate::process::{budget, fallback};
 use crate::report::Fallback;
 use crate::sys::memory::{self, Extent};
 
@@ -46,6 +46,7 @@ pub fn clear(run: &Run, band: Band, is_worth_writing: impl Fn(Extent, bool) -> b
                 written += extent.len;
                 continue;
             };
+            budget::note_fresh(gone.len);
             zero(Extent::between(extent.start, gone.start));
             zero(Extent::between(gone.end(), extent.end()));
         }

@@ -73,6 +73,9 @@ impl Claim {
             };
             by.fetch_add(self.fresh as u64, Relaxed);
         }
+        if !matches!(want.purpose, Purpose::Stock | Purpose::Reserve) {
+            budget::note_fresh(self.fresh);
+        }
         self.run.split_off(want.pages).into_iter().for_each(|rest| rest.free_with(|_, _| {}));
         self.run.use_sheets(want.sheets());
         self.run

@@ -18,25 +18,32 @@ const LONGEST_TICK: u64 = 1000;
 
 /// A decay time, in milliseconds.
 #[derive(Clone, Copy, Debug)]
-pub struct Decay(Option<u64>);
+pub struct Decay(pub u64);
 
 impl Decay {
+    pub const NEVER: Self = Self(u64::MAX);
+
     /// A time too long to count in milliseconds means never.
     pub fn new(time: Duration) -> Self {
-        Self(u64::try_from(time.as_millis()).ok())
+        u64::try_from(time.as_millis()).map_or(Self::NEVER, Self)
     }
 
     pub fn is_never(self) -> bool {
-        self.0.is_none()
+        self.0 == Self::NEVER.0
+    }
+
+    pub fn time(self) -> Duration {
+        if self.is_never() { Duration::MAX } else { Duration::from_millis(self.0) }
     }
 
     pub fn tick(self) -> u64 {
-        self.0.map_or(LONGEST_TICK, |time| (time / TICKS).clamp(SHORTEST_TICK, LONGEST_TICK))
+        (self.0 / TICKS).clamp(SHORTEST_TICK, LONGEST_TICK)
     }
 
     /// Huge pages last freed into at or before this time are idle.
     pub fn cutoff(self, now: u64) -> Option<u64> {
-        now.checked_sub(self.0?.saturating_sub((TICKS - IDLE_TICKS) * self.tick()))
+        let wait = self.0.saturating_sub((TICKS - IDLE_TICKS) * self.tick());
+        now.checked_sub(wait).filter(|_| !self.is_never())
     }
 }
 

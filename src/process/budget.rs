@@ -1,9 +1,10 @@
 //! The one account of resident memory, the hard limit on it, and the system's room for more.
 
 use super::fallback;
+use super::peak::Peak;
 use super::settings::settings;
 use crate::policy::margins::{Headroom, READING_LIFE, allowance};
-use crate::policy::units::CHUNK_MAX;
+use crate::policy::units::{CHUNK_MAX, HUGE_PAGE};
 use crate::report::Fallback;
 use crate::sys::{clock, headroom, memory, thread};
 use core::sync::atomic::Ordering::Relaxed;
@@ -21,7 +22,8 @@ pub enum Shortage {
 }
 
 static CHARGED: AtomicUsize = AtomicUsize::new(0);
-static PEAK: AtomicUsize = AtomicUsize::new(0);
+pub static PEAK: Peak = Peak::new();
+static FRESH: AtomicU64 = AtomicU64::new(0);
 
 /// The kernel's number for the thread that is in [`overdraw`], and what it has added to the limit.
 static BORROWER: AtomicU32 = AtomicU32::new(0);
@@ -29,7 +31,12 @@ static OVERDRAFT: AtomicUsize = AtomicUsize::new(0);
 
 /// The limit in force.
 pub fn limit() -> Option<usize> {
-    settings().options.limit.map(|limit| limit.saturating_add(OVERDRAFT.load(Relaxed)))
+    settings().limit().map(|limit| limit.saturating_add(OVERDRAFT.load(Relaxed)))
+}
+
+/// Whether `bytes` would pass the limit even in an empty heap.
+pub fn can_never_hold(bytes: usize) -> bool {
+    limit().is_some_and(|limit| bytes > limit)
 }
 
 /// Runs `work` with the limit raised by whatever this thread takes meanwhile, free pages included.
@@ -75,8 +82,13 @@ pub fn charged() -> usize {
     CHARGED.load(Relaxed)
 }
 
-pub fn peak() -> usize {
-    PEAK.load(Relaxed)
+/// The bytes that have come new from the kernel while a request waited.
+pub fn fresh() -> u64 {
+    FRESH.load(Relaxed)
+}
+
+pub fn note_fresh(bytes: usize) {
+    FRESH.fetch_add(bytes as u64, Relaxed);
 }
 
 /// So little of the heap that it is not worth other threads' time to take it from them.
@@ -89,9 +101,14 @@ pub fn remaining() -> usize {
     limit().map_or(usize::MAX, |limit| limit.saturating_sub(charged()))
 }
 
-/// How far [`charge_anyway`] has gone past it.
+/// How far the heap is past it, through [`charge_anyway`] or since it was lowered.
 pub fn excess() -> usize {
     limit().map_or(0, |limit| charged().saturating_sub(limit))
+}
+
+/// Whether the limit has been lowered to well under the heap, so that nothing freed may be kept.
+pub fn is_far_past_limit() -> bool {
+    excess() >= HUGE_PAGE
 }
 
 /// Charges `bytes`, unless that would pass the limit.
@@ -129,7 +146,7 @@ pub fn refund(bytes: usize) {
 
 /// Brings the peak up to date, once what was charged has really been obtained.
 pub fn note_peak() {
-    PEAK.fetch_max(charged(), Relaxed);
+    PEAK.note(charged());
 }
 
 /// A figure that takes tens of microseconds to read from the system, and falls as the heap grows.

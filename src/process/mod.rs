@@ -6,6 +6,8 @@ pub mod budget;
 pub mod fallback;
 pub mod helper_state;
 pub mod huge_pages;
+pub mod peak;
 pub mod permanent;
+pub mod pinned;
 pub mod placement;
 pub mod settings;

@@ -1,4 +1,4 @@
-//! What is decided once for the process: the options, and what follows from them and the machine.
+//! The options, and what follows from them and the machine. Only the limit and the decay time change.
 
 use super::placement::Plan;
 use crate::options::{Config, Options};
@@ -6,7 +6,8 @@ use crate::policy::decay::Decay;
 use crate::sys::call::Errno;
 use crate::sys::memory::{self, Extent};
 use crate::sys::{headroom, thread};
-use core::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use core::time::Duration;
 use std::sync::OnceLock;
 
 pub struct Settings {
@@ -14,16 +15,33 @@ pub struct Settings {
     /// The limit in the `Config` that decided, whatever the variable says.
     pub stated_limit: Option<usize>,
     pub plan: Plan,
-    pub decay: DecayInForce,
+    limit: AtomicUsize,
+    decay: AtomicU64,
     /// How many CPUs the main thread had when the heap was first used.
     pub cpus: usize,
     pub page_size: usize,
 }
 
-/// The `decay` option, unless a C program has since asked to keep its free memory.
-pub struct DecayInForce {
-    option: Decay,
-    never: Decay,
+impl Settings {
+    /// The limit as it was last set. That in `options` is the one at the start.
+    pub fn limit(&self) -> Option<usize> {
+        Some(self.limit.load(Relaxed)).filter(|&bytes| bytes > 0)
+    }
+
+    /// Zero is none.
+    pub fn set_limit(&self, bytes: usize) {
+        self.limit.store(bytes, Relaxed);
+    }
+
+    /// The decay time as it was last set, unless a C program has since asked to keep its free memory.
+    pub fn decay(&self) -> Decay {
+        if KEEPS_FREE_MEMORY.load(Relaxed) { Decay::NEVER } else { Decay(self.decay.load(Relaxed)) }
+    }
+
+    pub fn set_decay(&self, time: Duration) {
+        self.decay.store(Decay::new(time).0, Relaxed);
+        KEEPS_FREE_MEMORY.store(false, Relaxed);
+    }
 }
 
 static KEEPS_FREE_MEMORY: AtomicBool = AtomicBool::new(false);
@@ -32,14 +50,6 @@ static KEEPS_FREE_MEMORY: AtomicBool = AtomicBool::new(false);
 #[cfg(feature = "internal-capi")]
 pub fn keep_free_memory(keeps: bool) {
     KEEPS_FREE_MEMORY.store(keeps, Relaxed);
-}
-
-impl core::ops::Deref for DecayInForce {
-    type Target = Decay;
-
-    fn deref(&self) -> &Decay {
-        if KEEPS_FREE_MEMORY.load(Relaxed) { &self.never } else { &self.option }
-    }
 }
 
 static SETTINGS: OnceLock<Settings> = OnceLock::new();
@@ -51,10 +61,8 @@ pub fn decide(config: &Config) -> &'static Settings {
         Settings {
             stated_limit: config.stated_limit(),
             plan: Plan::new(&options.placement),
-            decay: DecayInForce {
-                option: Decay::new(options.decay),
-                never: Decay::new(core::time::Duration::MAX),
-            },
+            limit: AtomicUsize::new(options.limit.unwrap_or(0)),
+            decay: AtomicU64::new(Decay::new(options.decay).0),
             cpus: thread::affinity().map_or(0, |cpus| cpus.len()),
             page_size: memory::page_size(),
             options,
@@ -71,9 +79,9 @@ pub fn settings() -> &'static Settings {
 /// the choice to the first allocation.
 #[cfg(feature = "pinned")]
 pub fn options() -> Options {
-    SETTINGS
-        .get()
-        .map_or_else(|| Options::resolve_telling(&Config::new(), &mut |_| {}), |it| it.options)
+    let in_force =
+        |it: &Settings| Options { decay: Decay(it.decay.load(Relaxed)).time(), ..it.options };
+    SETTINGS.get().map_or_else(|| Options::resolve_telling(&Config::new(), &mut |_| {}), in_force)
 }
 
 /// Whether mappings cost something even while they are untouched.

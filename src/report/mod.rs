@@ -3,6 +3,7 @@
 mod error;
 mod fallback;
 mod stats;
+pub mod table;
 
 pub use error::Error;
 pub use fallback::Fallback;

@@ -1,4 +1,4 @@
-//! The heap's figures, and their table.
+//! The heap's figures.
 
 use super::Fallback;
 use core::fmt;
@@ -7,9 +7,23 @@ use core::fmt;
 /// and does not disturb what it measures.
 const NODES_MAX: usize = 64;
 
-/// Defines each figure once, for [`Stats`], [`NodeStats`], the table and serde.
+/// A figure, as the table and the lines of JSON see it.
+pub(super) struct Figure {
+    pub name: &'static str,
+    pub is_bytes: bool,
+    pub total: fn(&Stats) -> u64,
+    pub of_node: Option<fn(&NodeStats) -> u64>,
+}
+
+const BYTES: bool = true;
+const COUNT: bool = false;
+
+/// Defines each figure once: those that each node has too, and those of the whole heap alone.
 macro_rules! figures {
-    ($($(#[doc = $doc:literal])* $name:ident: $type:ty, $cell:ident;)*) => {
+    (
+        by_node { $($(#[doc = $doc:literal])* $name:ident: $type:ty, $unit:ident;)* }
+        whole { $($(#[doc = $whole_doc:literal])* $whole:ident: $whole_type:ty, $whole_unit:ident;)* }
+    ) => {
         /// The figures of one node.
         #[derive(Clone, Copy, PartialEq, Eq, Debug, Default)]
         #[cfg_attr(feature = "serde", derive(serde::Serialize))]
@@ -22,13 +36,14 @@ macro_rules! figures {
 
         /// The figures of the whole heap, from [`stats`](crate::stats). Amounts of memory are in bytes.
         ///
-        /// They are read while other threads go on, and so need not add up exactly. `Display`
-        /// prints them as a table.
+        /// `resident` is the sum of `live`, `cached`, `idle`, `fragmented` and `metadata`. But the figures
+        /// are read while other threads go on, and so need not add up exactly. `Display` prints them as a table.
         #[derive(Clone, PartialEq, Eq, Debug, Default)]
         #[cfg_attr(feature = "serde", derive(serde::Serialize))]
         #[non_exhaustive]
         pub struct Stats {
             $($(#[doc = $doc])* pub $name: $type,)*
+            $($(#[doc = $whole_doc])* pub $whole: $whole_type,)*
             nodes: Few<NodeStats, NODES_MAX>,
             dense_sizes: Few<usize, 32>,
             fallbacks: Few<Fallback, { Fallback::ALL.len() }>,
@@ -51,51 +66,86 @@ macro_rules! figures {
                     $(node.$name += more.$name;)*
                 }
             }
+        }
 
-            fn write_rows(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                $(self.write_row(f, stringify!($name), $cell(self.$name as u64), |node| $cell(node.$name as u64))?;)*
-                Ok(())
-            }
+        /// Code rather than a table, whose pointers the loader would relocate in every program.
+        pub(super) fn each_figure(mut visit: impl FnMut(Figure) -> fmt::Result) -> fmt::Result {
+            let visit: &mut dyn FnMut(Figure) -> fmt::Result = &mut visit;
+            $(visit(Figure {
+                name: stringify!($name),
+                is_bytes: $unit,
+                total: |it| it.$name as u64,
+                of_node: Some(|it| it.$name as u64),
+            })?;)*
+            $(visit(Figure {
+                name: stringify!($whole),
+                is_bytes: $whole_unit,
+                total: |it| it.$whole as u64,
+                of_node: None,
+            })?;)*
+            Ok(())
         }
     };
 }
 
 figures! {
-    /// The blocks that the program holds, rounded up to their classes. Cached blocks are not live.
-    live: usize, Bytes;
-    /// What the heap keeps in RAM: an upper bound while blocks are unwritten. Only the total
-    /// includes the heap's metadata.
-    resident: usize, Bytes;
-    /// The most that has been resident.
-    peak: usize, Bytes;
-    /// Free blocks in threads' caches.
-    cached: usize, Bytes;
-    /// Free pages that are resident, whether used before or not.
-    idle: usize, Bytes;
-    /// Those of them that are prefaulted and have not been used yet.
-    stock: usize, Bytes;
-    /// Small blocks that came straight from a thread's cache.
-    small_hits: u64, Count;
-    /// Small blocks for which a cache had to be refilled.
-    small_misses: u64, Count;
-    /// Chunks, of 256 KiB to 32 MiB, that came straight from a thread's cache.
-    chunk_hits: u64, Count;
-    /// Chunks that came from an arena.
-    chunk_misses: u64, Count;
-    /// Memory that the program's own threads have prefaulted, `reserve` included.
-    prefaulted_by_workers: u64, Bytes;
-    /// Memory that the helper has prefaulted.
-    prefaulted_by_helper: u64, Bytes;
-    /// Memory that was prefaulted, or part of a huge page, and went back without having been used.
-    prefaulted_unused: u64, Bytes;
-    /// Memory given back to the kernel.
-    purged: u64, Bytes;
-    /// How many times memory was given back.
-    purges: u64, Count;
-    /// Requests that went to another node because their own was full.
-    spills: u64, Count;
-    /// Blocks freed by a thread on another node than theirs, counted on the thread's.
-    cross_node_frees: u64, Count;
+    by_node {
+        /// The blocks that the program holds, rounded up to their classes. Cached blocks are not live.
+        live: usize, BYTES;
+        /// What the heap keeps in RAM: an upper bound while blocks are unwritten. Only the total
+        /// includes the heap's metadata.
+        resident: usize, BYTES;
+        /// The most that has been resident, since the start or [`reset_peak`](crate::reset_peak).
+        peak: usize, BYTES;
+        /// Free blocks in threads' caches.
+        cached: usize, BYTES;
+        /// Free pages that are resident, whether used before or not.
+        idle: usize, BYTES;
+        /// Those of them that are prefaulted and have not been used yet.
+        stock: usize, BYTES;
+        /// Free blocks that no cache holds and that share their pages with live ones.
+        fragmented: usize, BYTES;
+        /// The part of `resident` that the heap has put in huge pages.
+        huge: usize, BYTES;
+        /// Small blocks that came straight from a thread's cache.
+        small_hits: u64, COUNT;
+        /// Small blocks for which a cache had to be refilled.
+        small_misses: u64, COUNT;
+        /// Chunks, of 256 KiB to 32 MiB, that came straight from a thread's cache.
+        chunk_hits: u64, COUNT;
+        /// Chunks that came from an arena.
+        chunk_misses: u64, COUNT;
+        /// Memory that the program's own threads have prefaulted, `reserve` included.
+        prefaulted_by_workers: u64, BYTES;
+        /// Memory that the helper has prefaulted.
+        prefaulted_by_helper: u64, BYTES;
+        /// Memory that was prefaulted, or part of a huge page, and went back without having been used.
+        prefaulted_unused: u64, BYTES;
+        /// Memory given back to the kernel.
+        purged: u64, BYTES;
+        /// How many times memory was given back.
+        purges: u64, COUNT;
+        /// Requests that went to another node because their own was full.
+        spills: u64, COUNT;
+        /// Blocks freed by a thread on another node than theirs, counted on the thread's.
+        cross_node_frees: u64, COUNT;
+    }
+    whole {
+        /// The heap's own records.
+        metadata: usize, BYTES;
+        /// The limit in force, or 0 for none.
+        limit: usize, BYTES;
+        /// Requests that have failed, whether at that limit or at one of the system's.
+        refusals: u64, COUNT;
+        /// All the blocks that the program has been given, rounded up as for `live`.
+        allocated: u64, BYTES;
+        /// The memory that came new from the kernel for them, at the price of faults on the program's threads.
+        fresh: u64, BYTES;
+        /// What the process's pinned pools have pinned. It is no part of `resident`.
+        pinned: usize, BYTES;
+        /// The most that they have had pinned, since the start or [`reset_peak`](crate::reset_peak).
+        pinned_peak: usize, BYTES;
+    }
 }
 
 impl Stats {
@@ -134,94 +184,6 @@ impl Stats {
             Ok(index) => self.nodes.items.get_mut(index),
             Err(index) => self.nodes.insert(index, NodeStats { node, ..NodeStats::default() }),
         }
-    }
-
-    /// With one node, its column would repeat the total.
-    fn columns(&self) -> &[NodeStats] {
-        if self.nodes().len() > 1 { self.nodes() } else { &[] }
-    }
-
-    fn write_row(
-        &self,
-        f: &mut fmt::Formatter<'_>,
-        name: &str,
-        total: Cell,
-        cell: fn(&NodeStats) -> Cell,
-    ) -> fmt::Result {
-        name.split('_').try_for_each(|word| write!(f, "{word} "))?;
-        write!(f, "{:1$}{total}", "", 21 - name.len())?;
-        self.columns().iter().try_for_each(|node| write!(f, "{}", cell(node)))?;
-        writeln!(f)
-    }
-}
-
-impl fmt::Display for Stats {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:22}{:>14}", "numaheap", "total")?;
-        for NodeStats { node, .. } in self.columns() {
-            write!(f, "{:>1$} {node}", "node", 12 - node.checked_ilog10().unwrap_or(0) as usize)?;
-        }
-        writeln!(f)?;
-        self.write_rows(f)?;
-        self.write_row(f, "small_hit_rate", Rate(self.small_hits, self.small_misses), |it| {
-            Rate(it.small_hits, it.small_misses)
-        })?;
-        self.write_row(f, "chunk_hit_rate", Rate(self.chunk_hits, self.chunk_misses), |it| {
-            Rate(it.chunk_hits, it.chunk_misses)
-        })?;
-        match self.dense_sizes() {
-            [] => write!(f, "{:22}{:>14}", "dense sizes", "none"),
-            [first, rest @ ..] => {
-                write!(f, "{:22}{}", "dense sizes", SizeBand(*first))?;
-                rest.iter().try_for_each(|&size| write!(f, "; {}", SizeBand(size)))
-            }
-        }?;
-        writeln!(f)?;
-        match self.fallbacks() {
-            [] => write!(f, "{:22}{:>14}", "fallbacks", "none"),
-            [first, rest @ ..] => {
-                write!(f, "{:22}{first}", "fallbacks")?;
-                rest.iter().try_for_each(|fallback| write!(f, "; {fallback}"))
-            }
-        }
-    }
-}
-
-/// A cell of the table, 14 characters wide.
-enum Cell {
-    Bytes(u64),
-    Count(u64),
-    /// Hits and misses.
-    Rate(u64, u64),
-}
-
-use Cell::{Bytes, Count, Rate};
-
-impl fmt::Display for Cell {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Bytes(bytes) => {
-                let power = (bytes.max(1).ilog2() / 10).clamp(1, 5);
-                let unit = ["KiB", "MiB", "GiB", "TiB", "PiB"][power as usize - 1];
-                write!(f, "{:10.1} {unit}", bytes as f64 / (1_u64 << (10 * power)) as f64)
-            }
-            Count(count) => write!(f, " {count:13}"),
-            Rate(0, 0) => write!(f, "{:>14}", "-"),
-            Rate(hits, misses) => {
-                write!(f, "{:13.1}%", 100.0 * hits as f64 / (hits + misses) as f64)
-            }
-        }
-    }
-}
-
-/// The sizes from half of this power of two, which is 8 KiB or more, up to it.
-struct SizeBand(usize);
-
-impl fmt::Display for SizeBand {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let power = ((self.0 / 2).ilog2() / 10).clamp(1, 3);
-        let (size, unit) = (self.0 >> (10 * power), ["KiB", "MiB", "GiB"][power as usize - 1]);
-        write!(f, "{}-{size} {unit}", size / 2)
     }
 }
 

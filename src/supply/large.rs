@@ -171,7 +171,7 @@ pub fn free(block: Large, layout: Layout) {
 /// Keeps a chunk of the cache's own arena in a slot, or frees it.
 pub(super) fn park(cache: &Cache, chunk: Run) {
     let length = chunk.pages();
-    let is_admitted = cache.slots.admit(length);
+    let is_admitted = !budget::is_far_past_limit() && cache.slots.admit(length);
     cache.slots.put(chunk).unwrap_or_else(|chunk| give_up(chunk, length));
     if is_admitted {
         HELPER.note_free(cache.slots.reach());
@@ -263,6 +263,7 @@ pub(super) fn map_direct(
 
 /// Advises a direct mapping that has grown by `bytes`. Its evidence can come only from a survey.
 pub(super) fn back(direct: &Direct, bytes: usize) {
+    budget::note_fresh(bytes);
     let is_forced = settings().options.prefault == Some(true);
     match obtain::make_room(bytes) && is_forced && huge_pages::are_available() {
         true => mapping::advise(direct.extent(), true),

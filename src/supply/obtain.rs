@@ -33,6 +33,9 @@ pub enum Reach {
 /// Gets a run. The caller holds no lock.
 pub fn obtain(arena: &'static Arena, want: &Want, reach: Reach) -> Result<Run, Shortage> {
     budget::draw(want.pages.bytes());
+    if budget::is_far_past_limit() {
+        reclaim(Level::Short, budget::excess());
+    }
     evidence::review(want);
     let taken = match take_resident(arena, want) {
         Some(taken) => taken,
@@ -113,7 +116,7 @@ pub fn hand_out(want: &Want, mut taken: Taken) -> Run {
 fn grow(home: &'static Arena, want: &Want, reach: Reach) -> Result<Taken, Shortage> {
     let bytes = want.pages.bytes();
     // Mapping would come before the charge that is bound to fail.
-    if settings().options.limit.is_some_and(|limit| bytes > limit) {
+    if budget::can_never_hold(bytes) {
         return Err(Shortage::Limit);
     }
     if make_room_on(home, bytes) {
@@ -185,11 +188,7 @@ pub fn insist<T>(
     let mut result = attempt();
     for round in 0..ROUNDS {
         let purging_helps = match result {
-            Err(Shortage::Limit)
-                if settings().options.limit.is_some_and(|limit| bytes <= limit) =>
-            {
-                true
-            }
+            Err(Shortage::Limit) if !budget::can_never_hold(bytes) => true,
             Err(Shortage::System) => settings::addresses_are_scarce(),
             _ => break,
         };

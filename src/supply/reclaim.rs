@@ -58,7 +58,7 @@ pub fn reclaim(level: Level, bytes: usize) -> usize {
         Level::Node(arena) => arena.purge(Scope::All, bytes, |_| true),
         Level::Expired => {
             gather(false, Bin::was_idle);
-            let cutoff = settings().decay.cutoff(clock::millis());
+            let cutoff = settings().decay().cutoff(clock::millis());
             cutoff.map_or(0, |cutoff| {
                 purge(Scope::IdleSince(cutoff), bytes) + hollow_loose_spans(cutoff)
             })
@@ -140,7 +140,7 @@ fn hollow_loose_spans(cutoff: u64) -> usize {
 
 /// Whether decay has `enough` bytes to see to, counting what the caches could take in without a word.
 pub fn pending(enough: usize) -> bool {
-    if budget::charged() < enough || settings().decay.is_never() {
+    if budget::charged() < enough || settings().decay().is_never() {
         return false;
     }
     let of_shard =

@@ -9,14 +9,13 @@ use crate::policy::band::Band;
 use crate::policy::units::{GIB, HUGE_PAGE};
 use crate::process::budget::{self, Shortage};
 use crate::process::huge_pages;
-use crate::process::settings::settings;
 
 /// A reserve is made of runs no longer than this, which any new region has room for.
 const PIECE: usize = 8 * GIB;
 
 /// Makes sure that `arena` has `bytes` of resident free pages, which decay will leave alone.
 pub fn reserve(arena: &'static Arena, bytes: usize) -> Result<(), Shortage> {
-    if settings().options.limit.is_some_and(|limit| bytes > limit) {
+    if budget::can_never_hold(bytes) {
         return Err(Shortage::Limit);
     }
     // Prefaulting past a limit would end in the OOM killer rather than in an error.

@@ -71,17 +71,18 @@ pub fn huge_pages_disabled() -> bool {
     unsafe { call(libc::SYS_prctl, [libc::PR_GET_THP_DISABLE as usize]) == Ok(1) }
 }
 
+/// The soft limit on a resource that is counted in bytes, if there is one.
+pub fn resource_limit(resource: usize) -> Option<usize> {
+    let mut limits = [u64::MAX; 2];
+    let arguments = [0, resource, 0, limits.as_mut_ptr().expose_provenance()];
+    // SAFETY: the call writes two 64-bit limits, for which `limits` has room.
+    let _ = unsafe { call(libc::SYS_prlimit64, arguments) };
+    (limits[0] != u64::MAX).then_some(limits[0] as usize)
+}
+
 /// The lower of `ulimit -v` and `ulimit -d`, against which even untouched mappings count.
 pub fn address_space_limit() -> Option<usize> {
-    let limit = |resource| {
-        let mut limits = [u64::MAX; 2];
-        let arguments = [0, resource as usize, 0, limits.as_mut_ptr().expose_provenance()];
-        // SAFETY: the call writes two 64-bit limits, for which `limits` has room.
-        let _ = unsafe { call(libc::SYS_prlimit64, arguments) };
-        limits[0]
-    };
-    let lower = limit(libc::RLIMIT_AS).min(limit(libc::RLIMIT_DATA));
-    (lower != u64::MAX).then_some(lower as usize)
+    [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().filter_map(|it| resource_limit(it as _)).min()
 }
 
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;

@@ -10,6 +10,8 @@ mod support;
 mod variables;
 
 #[cfg(not(feature = "checked"))]
+mod control;
+#[cfg(not(feature = "checked"))]
 mod destructors;
 #[cfg(not(feature = "checked"))]
 mod evidence;
@@ -29,6 +31,8 @@ mod helper;
 mod limit;
 #[cfg(not(feature = "checked"))]
 mod prefault;
+#[cfg(not(feature = "checked"))]
+mod refusals;
 #[cfg(not(feature = "checked"))]
 mod reuse;
 #[cfg(not(feature = "checked"))]

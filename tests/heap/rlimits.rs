@@ -5,7 +5,7 @@ use crate::support::*;
 
 const LIMIT: usize = 512 * MIB;
 
-fn limited(resource: u32, bytes: usize) -> Child {
+pub fn limited(resource: u32, bytes: usize) -> Child {
     let limit = libc::rlimit { rlim_cur: bytes as _, rlim_max: bytes as _ };
     // Each thread would otherwise have glibc reserve 64 MiB for an arena that it hardly uses.
     let child = Child::new().env("MALLOC_ARENA_MAX", "1");

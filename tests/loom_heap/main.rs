@@ -27,6 +27,7 @@ mod spans {
 #[path = "../../src/process"]
 mod process {
     pub mod helper_state;
+    pub mod peak;
     pub mod permanent;
     pub use crate::surroundings::{budget, settings};
 }

@@ -1,5 +1,6 @@
-//! The lock, and lists that are read without one.
+//! The lock, lists that are read without one, and peaks.
 
+use crate::process::peak::Peak;
 use crate::process::permanent::{self, Link};
 use crate::sync::{self, AtomicUsize, Ordering::Relaxed};
 use crate::sys::lock::{Hold, Lock};
@@ -67,5 +68,17 @@ fn a_reader_of_a_list_sees_whole_members_and_misses_no_older_one() {
         assert!([2, 1].ends_with(&reader.join().unwrap()));
         writer.join().unwrap();
         assert_eq!(read(), [2, 1]);
+    });
+}
+
+#[test]
+fn a_peak_that_is_reset_misses_no_rise() {
+    model(3, || {
+        let (level, peak) = (zeroed::<AtomicUsize>(), zeroed::<Peak>());
+        let riser = spawn(|| peak.note(level.fetch_add(5, Relaxed) + 5));
+        let resetter = spawn(|| peak.reset(|| level.load(Relaxed)));
+        riser.join().unwrap();
+        resetter.join().unwrap();
+        assert_eq!(peak.get(), 5);
     });
 }

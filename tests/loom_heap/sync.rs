@@ -155,6 +155,10 @@ impl<T: Value> Atomic<T> {
         T::from_bits(self.with(|word| word.fetch_sub(operand.bits(), order)))
     }
 
+    pub fn fetch_max(&self, operand: T, order: Ordering) -> T {
+        T::from_bits(self.with(|word| word.fetch_max(operand.bits(), order)))
+    }
+
     pub fn fetch_or(&self, operand: T, order: Ordering) -> T {
         T::from_bits(self.with(|word| word.fetch_or(operand.bits(), order)))
     }

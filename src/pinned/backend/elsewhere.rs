@@ -23,6 +23,8 @@ pub fn upkeep() -> Option<std::time::Duration> {
     None
 }
 
+pub fn count_pinned(_: isize) {}
+
 pub fn is_short() -> bool {
     false
 }

@@ -16,6 +16,7 @@ pub fn upkeep() -> Option<Duration> {
 
 #[cfg(target_pointer_width = "64")]
 mod present {
+    pub use crate::process::pinned::{count as count_pinned, forget as forget_pinned};
     pub use crate::process::settings::options;
     use crate::supply::{Level, reclaim};
 
@@ -47,4 +48,8 @@ mod absent {
     }
 
     pub fn make_way() {}
+
+    pub fn count_pinned(_: isize) {}
+
+    pub fn forget_pinned() {}
 }

@@ -16,7 +16,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{io, mem, thread};
 
-pub use super::heap::{is_short, upkeep};
+pub use super::heap::{count_pinned, is_short, upkeep};
 pub use crate::sys::memory::page_size;
 pub use crate::sys::pin::without_signals;
 #[cfg(feature = "cuda")]
@@ -38,6 +38,7 @@ pub fn prepare() -> Result<(), Error> {
     extern "C" fn nothing() {}
     extern "C" fn in_child() {
         GENERATION.fetch_add(1, Relaxed);
+        heap::forget_pinned();
     }
     static PREPARED: Once = Once::new();
     PREPARED.call_once(|| {

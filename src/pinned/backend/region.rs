@@ -75,6 +75,7 @@ impl Pinner {
                 guarded(|| unsafe { backend.pin(slice(mapping.range())) })?;
             }
         }
+        host::count_pinned(mapping.range().len() as isize);
         let node = mapping.node().or(node).unwrap_or(0);
         Ok(Arc::new(Region { mapping, node, holds: AtomicUsize::new(0) }))
     }
@@ -82,12 +83,14 @@ impl Pinner {
     /// # Safety
     /// `part` is free and pinned. It is all of `region`, unless this is `mlock`.
     pub unsafe fn unpin(&self, region: &Region, part: Range<usize>) -> Result<(), Error> {
+        let len = part.len();
         match self.backend() {
             // SAFETY: as the caller promises.
             None => unsafe { region.mapping.unlock(part) },
             // SAFETY: as the caller promises.
             Some(backend) => guarded(|| unsafe { backend.unpin(slice(part)) }),
         }
+        .inspect(|()| host::count_pinned(-(len as isize)))
     }
 
     pub fn fence(&self) -> Result<(), Error> {

@@ -98,10 +98,14 @@ impl Child {
         Self { excuse: Some(excuse), ..self }
     }
 
-    /// Runs `body`, which must write nothing to standard error; nor may the heap.
+    /// Runs `body`, which must write nothing to standard error; nor may the heap, except to say why
+    /// it has refused a request.
     #[track_caller]
     pub fn run(self, body: impl FnOnce()) {
-        self.run_and_read(body, |said| assert_eq!(said, "", "on standard error"));
+        self.run_and_read(body, |said| {
+            let is_refusal = |line: &str| line.starts_with("numaheap: refused ");
+            assert!(said.lines().all(is_refusal), "on standard error: {said}");
+        });
     }
 
     /// Runs `body` in the child, then `read` here on what the child wrote to standard error.

@@ -1,0 +1,36 @@
+//! Changes the limit and the decay time while the program runs.
+//!
+//! Each is one word that the slow paths read afresh. A request that is under way may still go by the
+//! old value, as it would had it come a moment earlier.
+
+use super::hooks::LAYER;
+use super::setup;
+use crate::cache::life;
+use crate::helper;
+use crate::process::budget;
+use crate::process::helper_state::HELPER;
+use crate::process::settings::settings;
+use crate::supply::{Level, reclaim};
+use core::time::Duration;
+
+pub fn set_limit(bytes: usize) {
+    setup::ensure_from_outside();
+    settings().set_limit(bytes);
+    if budget::excess() > 0 {
+        LAYER.get().inspect(|layer| (layer.trim)());
+        life::empty_own();
+        reclaim(Level::Utmost, budget::excess());
+    }
+}
+
+pub fn set_decay(time: Duration) {
+    setup::ensure_from_outside();
+    let before = settings().decay().time();
+    settings().set_decay(time);
+    if time < before {
+        reclaim(Level::Expired, usize::MAX);
+        // The helper may be asleep until a distant tick, or have left for want of work.
+        HELPER.wake();
+        helper::attend();
+    }
+}
