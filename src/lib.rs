@@ -132,9 +132,10 @@ pub use entry::raw;
 #[cfg(feature = "allocator-api2")]
 pub use on_node::OnNode;
 pub use options::{Config, Helper, HugePages, Placement};
-pub use report::{Error, Fallback, NodeStats, Stats};
+pub use report::{Error, Fallback, NodeStats, Stats, ThreadStats};
 
 use core::alloc::{GlobalAlloc, Layout};
+use heap::meter;
 
 // What the handles call: the heap itself, or a layer with the same functions that watches it.
 #[cfg(all(feature = "checked", target_os = "linux", target_pointer_width = "64"))]
@@ -168,17 +169,18 @@ unsafe impl GlobalAlloc for NumaHeap {
     #[inline(always)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: see above.
-        unsafe { entry::allocate(layout, &self.config) }
+        meter::allocated(unsafe { entry::allocate(layout, &self.config) }, layout.size())
     }
 
     #[inline(always)]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: see above.
-        unsafe { entry::allocate_zeroed(layout, &self.config) }
+        meter::allocated(unsafe { entry::allocate_zeroed(layout, &self.config) }, layout.size())
     }
 
     #[inline(always)]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        meter::freed(layout.size());
         // SAFETY: see above.
         unsafe { entry::free(block, layout) }
     }
@@ -186,7 +188,8 @@ unsafe impl GlobalAlloc for NumaHeap {
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: see above.
-        unsafe { entry::reallocate(block, layout, size, &self.config) }
+        let resized = unsafe { entry::reallocate(block, layout, size, &self.config) };
+        meter::resized(resized, layout.size(), size)
     }
 }
 
@@ -198,6 +201,23 @@ unsafe impl GlobalAlloc for NumaHeap {
 /// ```
 pub fn stats() -> Stats {
     heap::stats()
+}
+
+/// Reads what the calling thread has allocated and freed, in the sizes that were asked for. It takes
+/// a nanosecond or two, so each query or request can be charged with the difference.
+///
+/// ```
+/// # #[global_allocator] static HEAP: numaheap::NumaHeap = numaheap::NumaHeap::new();
+/// # fn main() {
+/// let before = numaheap::thread_stats();
+/// let answer = std::hint::black_box(vec![0_u8; 1000]);
+/// # #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+/// assert_eq!(numaheap::thread_stats().allocated - before.allocated, 1000);
+/// # }
+/// ```
+#[inline]
+pub fn thread_stats() -> ThreadStats {
+    meter::read()
 }
 
 /// Prefaults now, so that `bytes` of free memory are resident on this thread's node.

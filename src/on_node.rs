@@ -4,6 +4,7 @@
 
 use crate::Error;
 use crate::entry::on_node;
+use crate::heap::meter;
 use allocator_api2::alloc::{AllocError, Allocator};
 use core::alloc::Layout;
 use core::ptr::{self, NonNull};
@@ -70,6 +71,7 @@ impl OnNode {
                 }
             }
         };
+        meter::resized(changed, old.size(), new.size());
         NonNull::new(ptr::slice_from_raw_parts_mut(changed, new.size())).ok_or(AllocError)
     }
 }

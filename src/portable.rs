@@ -74,6 +74,23 @@ pub fn node_of(_address: usize) -> Option<u32> {
     None
 }
 
+/// The system allocator's blocks are not counted.
+pub mod meter {
+    pub fn allocated(block: *mut u8, _bytes: usize) -> *mut u8 {
+        block
+    }
+
+    pub fn freed(_bytes: usize) {}
+
+    pub fn resized(block: *mut u8, _before: usize, _after: usize) -> *mut u8 {
+        block
+    }
+
+    pub fn read() -> crate::ThreadStats {
+        crate::ThreadStats::default()
+    }
+}
+
 #[cfg(feature = "allocator-api2")]
 pub mod on_node {
     use super::{Error, GlobalAlloc, Layout, System};

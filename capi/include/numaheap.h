@@ -73,6 +73,12 @@ void numaheap_set_limit(size_t bytes);
 /* Changes how long free memory is kept, whatever NUMAHEAP_DECAY says. NUMAHEAP_FOREVER keeps it. */
 void numaheap_set_decay(int64_t decay_ms);
 
+/* The bytes that the calling thread has allocated and freed since it started, as malloc_usable_size
+ * gives them. A block that realloc moves or resizes counts on both sides. Each takes a few
+ * nanoseconds, so a query or request can be charged with the difference. */
+uint64_t numaheap_thread_allocated(void);
+uint64_t numaheap_thread_freed(void);
+
 /* Prefaults now, so that this much free memory is resident on the calling thread's node. A piece that
  * is resident and free already counts. Returns 0. ENOMEM: it would pass NUMAHEAP_LIMIT, or come
  * close to the limit of RAM or of a cgroup. */

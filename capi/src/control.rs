@@ -57,6 +57,16 @@ extern "C" fn numaheap_set_decay(milliseconds: i64) {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn numaheap_thread_allocated() -> u64 {
+    heap::thread_stats().allocated
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn numaheap_thread_freed() -> u64 {
+    heap::thread_stats().freed
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn numaheap_reserve(bytes: usize) -> c_int {
     status(heap::reserve(bytes).map_err(Failure::from))
 }

@@ -1,5 +1,6 @@
 /* The heap's functions of numaheap.h. Built as C99 and as C++. */
 
+#include <malloc.h>
 #include <numaheap.h>
 
 #include "check.h"
@@ -84,12 +85,26 @@ static void limit_decay_and_peak_can_be_changed(void) {
     CHECK(stats().resident < 32 * MIB && numaheap_reset_peak() >= 100 * MIB && stats().peak < 32 * MIB);
 }
 
+static void the_thread_is_charged_with_usable_sizes(void) {
+    for (size_t size = 1; size <= 512 * MIB; size += size / 3 + 1) {
+        uint64_t allocated = numaheap_thread_allocated(), freed = numaheap_thread_freed();
+        void *blocks[] = {malloc(size), calloc(1, size), aligned_alloc(64, size), realloc(malloc(size), size + 50)};
+        uint64_t held = 0;
+        for (int i = 0; i < 4; i++) held += malloc_usable_size(blocks[i]);
+        CHECK(held > 4 * size && malloc(TOO_MUCH) == NULL && realloc(blocks[0], TOO_MUCH) == NULL);
+        CHECK(numaheap_thread_allocated() - allocated == numaheap_thread_freed() - freed + held);
+        for (int i = 0; i < 4; i++) free(blocks[i]);
+        CHECK(numaheap_thread_allocated() - allocated == numaheap_thread_freed() - freed);
+    }
+}
+
 int main(void) {
     CHECK(is_ours("malloc") && *numaheap_last_error() == '\0');
     stats_follow_the_program();
     older_and_newer_headers_work();
     reserved_memory_stays_until_trimmed();
     blocks_lie_on_their_node();
+    the_thread_is_charged_with_usable_sizes();
     limit_decay_and_peak_can_be_changed();
     return 0;
 }

@@ -129,7 +129,7 @@ fn attach() -> Option<&'static Cache> {
             return None;
         }
         // Two for each new cache keep the abandoned ones fewer than those in use.
-        (0..2).filter_map(|_| registry::next_in_turn()).for_each(vacate_if_abandoned);
+        registry::some(2).for_each(vacate_if_abandoned);
     }
     let warm =
         registry::take_warm().inspect(|cache| _ = cache.shard().inspect(|shard| shard.enter()));

@@ -11,7 +11,12 @@ pub struct Local {
     pub uncached_frees: Cell<u32>,
     /// How often it has been refused a cache, as one of a crowd.
     pub refusals: Cell<u32>,
+    /// What it has [`ALLOCATED`] and [`FREED`].
+    pub bytes: [Cell<u64>; 2],
 }
+
+pub const ALLOCATED: usize = 0;
+pub const FREED: usize = 1;
 
 /// The thread has given up its cache for good.
 pub const ENDED: u32 = u32::MAX;
@@ -20,26 +25,40 @@ pub const ENDED: u32 = u32::MAX;
 // SAFETY: all zeroes is a cache with every bin and slot closed.
 pub static NO_CACHE: Cache = unsafe { core::mem::zeroed() };
 
-pub use access::{cache, with};
+pub use access::with;
+#[cfg(all(feature = "internal-capi", target_arch = "x86_64"))]
+pub use by_segment::{cache, count};
+
+#[cfg(not(all(feature = "internal-capi", target_arch = "x86_64")))]
+#[inline(always)]
+pub fn cache() -> &'static Cache {
+    with(|local| local.cache.get())
+}
+
+#[cfg(not(all(feature = "internal-capi", target_arch = "x86_64")))]
+#[inline(always)]
+pub fn count<const WHICH: usize>(bytes: usize) {
+    with(|local| local.bytes[WHICH].update(|sum| sum.wrapping_add(bytes as u64)));
+}
 
 #[cfg(not(all(feature = "internal-capi", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 mod access {
-    use super::{Cache, Cell, Local, NO_CACHE};
+    use super::{Cell, Local, NO_CACHE};
 
     thread_local! {
         static LOCAL: Local = const {
-            Local { cache: Cell::new(&NO_CACHE), uncached_frees: Cell::new(0), refusals: Cell::new(0) }
+            Local {
+                cache: Cell::new(&NO_CACHE),
+                uncached_frees: Cell::new(0),
+                refusals: Cell::new(0),
+                bytes: [Cell::new(0), Cell::new(0)],
+            }
         };
     }
 
     #[inline(always)]
     pub fn with<R>(work: impl FnOnce(&Local) -> R) -> R {
         LOCAL.with(work)
-    }
-
-    #[inline(always)]
-    pub fn cache() -> &'static Cache {
-        with(|local| local.cache.get())
     }
 }
 
@@ -48,19 +67,19 @@ mod access {
 /// for it, so the variable is defined and reached in assembly.
 #[cfg(all(feature = "internal-capi", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod access {
-    use super::{Cache, Local, NO_CACHE};
+    use super::{Local, NO_CACHE};
     use core::arch::{asm, global_asm};
 
-    const _: () = assert!(size_of::<Local>() == 16 && core::mem::offset_of!(Local, cache) == 0);
+    const _: () = assert!(size_of::<Local>() == 32 && core::mem::offset_of!(Local, cache) == 0);
 
     global_asm!(
         ".pushsection .tdata.numaheap_local, \"awT\", %progbits",
         ".globl numaheap_local",
         ".hidden numaheap_local",
         ".type numaheap_local, %tls_object",
-        ".size numaheap_local, 16",
+        ".size numaheap_local, 32",
         ".balign 8",
-        "numaheap_local: .quad {no_cache}, 0",
+        "numaheap_local: .quad {no_cache}, 0, 0, 0",
         ".popsection",
         no_cache = sym NO_CACHE,
     );
@@ -91,27 +110,54 @@ mod access {
             work(&*local)
         }
     }
+}
 
-    #[cfg(target_arch = "aarch64")]
+/// The fast paths reach their fields without loading the thread pointer.
+#[cfg(all(feature = "internal-capi", target_arch = "x86_64"))]
+mod by_segment {
+    use super::{Cache, Local};
+    use core::arch::asm;
+
     #[inline(always)]
-    pub fn cache() -> &'static Cache {
-        with(|local| local.cache.get())
+    fn offset() -> usize {
+        let offset;
+        // SAFETY: it reads only what the loader has fixed.
+        unsafe {
+            asm!(
+                "mov {}, qword ptr [rip + numaheap_local@GOTTPOFF]",
+                out(reg) offset,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+        offset
     }
 
-    /// Reads the first field without loading the thread pointer.
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub fn cache() -> &'static Cache {
         let cache: *const Cache;
-        // SAFETY: as above, and the field always holds a `&'static Cache`.
+        // SAFETY: this is the first field of the thread's `Local`, which always holds a `&'static Cache`.
         unsafe {
             asm!(
-                "mov {cache}, qword ptr [rip + numaheap_local@GOTTPOFF]",
-                "mov {cache}, qword ptr fs:[{cache}]",
-                cache = out(reg) cache,
+                "mov {}, qword ptr fs:[{}]",
+                lateout(reg) cache,
+                in(reg) offset(),
                 options(pure, readonly, nostack, preserves_flags),
             );
             &*cache
+        }
+    }
+
+    #[inline(always)]
+    pub fn count<const WHICH: usize>(bytes: usize) {
+        // SAFETY: this is one of the cells in `bytes` of the thread's `Local`.
+        unsafe {
+            asm!(
+                "add qword ptr fs:[{} + {field}], {}",
+                in(reg) offset(),
+                in(reg) bytes,
+                field = const core::mem::offset_of!(Local, bytes) + WHICH * size_of::<u64>(),
+                options(nostack),
+            );
         }
     }
 }

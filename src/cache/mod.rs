@@ -9,6 +9,7 @@
 pub mod bin;
 pub mod life;
 mod local;
+pub mod meter;
 pub mod quota;
 mod record;
 pub mod registry;

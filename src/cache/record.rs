@@ -5,17 +5,14 @@ use super::quota::Share;
 use super::slots::Slots;
 use super::stacks::{FIRST_ENTRIES, Stacks};
 use crate::pages::{Arena, Run};
+use crate::policy::bins::OUTBOUND_SIZE;
 use crate::policy::class::Class;
-use crate::policy::units::KIB;
 use crate::process::permanent::Link;
 use crate::spans::{Shard, home};
 use crate::sys::lock::Lock;
 use crate::sys::sync;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
-
-/// What a block in the outbound bin is taken to weigh.
-const OUTBOUND_SIZE: usize = KIB;
 
 /// A count with one writer at a time, which so needs no atomic addition.
 pub struct Count(AtomicU64);

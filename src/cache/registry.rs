@@ -12,18 +12,22 @@ use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 /// A warm cache holds a few mebibytes at most.
 const WARM_MAX: usize = 4;
 
+/// So many caches does a worker look at before the heap grows. With more threads it takes them in
+/// turn, so that its work does not grow with their number.
+pub const AT_A_GLANCE: usize = 32;
+
 static ALL: Link<Cache> = Link::new();
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 static WARM: Link<Cache> = Link::new();
 static EMPTIED: Link<Cache> = Link::new();
 /// How many caches are warm or about to be.
 static WARM_COUNT: AtomicUsize = AtomicUsize::new(0);
-/// The last cache that [`next_in_turn`] gave.
+/// The last cache that [`some`] gave.
 static CURSOR: Link<Cache> = Link::new();
 static REGISTRY: Lock<()> = Lock::new(());
 
 /// Every cache, in use or not.
-pub fn caches() -> impl Iterator<Item = &'static Cache> {
+pub fn caches() -> impl Iterator<Item = &'static Cache> + Clone {
     ALL.chain(|cache| &cache.next)
 }
 
@@ -33,18 +37,25 @@ pub fn each_lock(mut visit: impl FnMut(&'static dyn Hold)) {
     caches().for_each(|cache| visit(&cache.lock));
 }
 
-/// How many caches there are, unless one is vacant.
-pub(super) fn count_if_all_taken() -> Option<usize> {
-    WARM.get().or_else(|| EMPTIED.get()).is_none().then(|| COUNT.load(Relaxed))
+pub fn count() -> usize {
+    COUNT.load(Relaxed)
 }
 
-/// Each call gives another cache, round and round.
-pub(super) fn next_in_turn() -> Option<&'static Cache> {
-    CURSOR
-        .get()
-        .and_then(|last| last.next.get())
-        .or_else(|| ALL.get())
-        .inspect(|next| CURSOR.set(next))
+/// How many caches there are, unless one is vacant.
+pub(super) fn count_if_all_taken() -> Option<usize> {
+    WARM.get().or_else(|| EMPTIED.get()).is_none().then(count)
+}
+
+/// Every cache if there are no more than `most`, and otherwise so many that are next in turn.
+pub fn some(most: usize) -> impl Iterator<Item = &'static Cache> + Clone {
+    let after = |last: Option<&Cache>| last.and_then(|last| last.next.get()).or_else(|| ALL.get());
+    let count = count();
+    let some = core::iter::successors(after(CURSOR.get()), move |&last| after(Some(last)))
+        .take(most.min(count));
+    if count > most {
+        some.clone().last().inspect(|last| CURSOR.set(last));
+    }
+    some
 }
 
 pub(super) fn take_warm() -> Option<&'static Cache> {

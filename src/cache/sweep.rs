@@ -10,21 +10,25 @@
 use super::bin::Bin;
 use super::record::Cache;
 use super::registry::caches;
-use super::slots;
 use crate::policy::class::Class;
 use crate::sys::sync::Ordering::{AcqRel, Relaxed};
 use crate::sys::sync::{self, AtomicU64};
 
 static NUMBERS: AtomicU64 = AtomicU64::new(0);
 
-/// Empties the bins that `pick` selects, and says whether there were any. Unless it `waits`, it passes
-/// over a cache whose thread is busy with it: that one could be off its CPU for a long time.
-pub fn bins(waits: bool, pick: impl Fn(&Cache, &Bin, Option<Class>) -> bool) -> bool {
+/// Empties the bins that `pick` selects `among` some caches, and says whether there were any. Unless it
+/// `waits`, it passes over a cache whose thread is busy with it: that one could be off its CPU for a
+/// long time.
+pub fn bins(
+    among: impl Iterator<Item = &'static Cache> + Clone,
+    waits: bool,
+    pick: impl Fn(&Cache, &Bin, Option<Class>) -> bool,
+) -> bool {
     let lock = |cache: &'static Cache| match waits {
         true => Some(cache.lock.lock()),
         false => cache.lock.lock_unless_held_by(cache.thread.load(Relaxed)),
     };
-    let in_use = || caches().filter(|cache| waits || cache.share.bytes() > 0);
+    let in_use = || among.clone().filter(|cache| waits || cache.share.bytes() > 0);
     let has_closed = |cache: &Cache| cache.closed_bins().next().is_some();
     let mut found = false;
     for cache in in_use() {
@@ -47,13 +51,6 @@ pub fn bins(waits: bool, pick: impl Fn(&Cache, &Bin, Option<Class>) -> bool) -> 
         }
     }
     true
-}
-
-/// Frees the chunks of the caches that `pick` selects.
-pub fn chunks(pick: impl Fn(&Cache) -> bool) {
-    if slots::any_are_in_use() {
-        caches().filter(|cache| pick(cache)).for_each(Cache::release_chunks);
-    }
 }
 
 /// Frees every chunk, and makes each thread tell the helper before it keeps another.

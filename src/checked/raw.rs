@@ -2,6 +2,7 @@
 
 use super::misuse::{Call, OrAbort};
 use super::{ledger, on_node, without_layout};
+use crate::cache::meter;
 use crate::options::Config;
 use core::alloc::Layout;
 use core::ptr::null_mut;
@@ -24,21 +25,26 @@ pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mu
 }
 
 pub fn allocate(size: usize, align: usize) -> *mut u8 {
-    layout_for(size, align).map_or(null_mut(), |layout| super::allocate(layout, CONFIG))
+    allocate_by(size, align, |layout| super::allocate(layout, CONFIG))
+}
+
+fn allocate_by(size: usize, align: usize, source: impl FnOnce(Layout) -> *mut u8) -> *mut u8 {
+    meter::allocated(layout_for(size, align).map_or(null_mut(), source), size)
 }
 
 pub fn allocate_zeroed(size: usize) -> *mut u8 {
-    layout_for(size, ALIGN).map_or(null_mut(), |layout| super::allocate_zeroed(layout, CONFIG))
+    allocate_by(size, ALIGN, |layout| super::allocate_zeroed(layout, CONFIG))
 }
 
 pub fn allocate_on(node: u32, size: usize, align: usize) -> *mut u8 {
-    layout_for(size, align).map_or(null_mut(), |it| on_node::allocate(node, it, false))
+    allocate_by(size, align, |it| on_node::allocate(node, it, false))
 }
 
 /// # Safety
 /// As for `checked::free`.
 pub unsafe fn free(block: *mut u8) {
     if !block.is_null() {
+        meter::freed(ledger::find(block.addr(), None, Call::Free).or_abort().layout.size());
         // SAFETY: as the caller promises.
         unsafe { without_layout::free(block) }
     }
@@ -64,6 +70,7 @@ pub unsafe fn usable_size(block: *mut u8) -> usize {
 /// # Safety
 /// As for `checked::free`.
 pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
+    let before = ledger::find(block.addr(), None, Call::Realloc).or_abort().layout.size();
     // SAFETY: as the caller promises.
-    unsafe { without_layout::reallocate(block, size, CONFIG) }
+    meter::resized(unsafe { without_layout::reallocate(block, size, CONFIG) }, before, size)
 }

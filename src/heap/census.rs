@@ -12,7 +12,7 @@ use crate::process::settings::settings;
 use crate::process::{budget, fallback, pinned};
 use crate::report::{Fallback, NodeStats, Stats};
 use crate::spans::{Shard, Shards, home};
-use crate::supply::evidence;
+use crate::supply::{cleared, evidence};
 use crate::sys::sync;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -85,7 +85,9 @@ fn figures_of(arena: &'static Arena, all_held: &mut usize) -> NodeStats {
     let mut figures = NodeStats {
         resident: resident_in(arena),
         peak: counters.peak.get(),
-        cached: sum(home::remote_bytes) + LAYER.get().map_or(0, |layer| (layer.cached_in)(arena)),
+        cached: sum(home::remote_bytes)
+            + cleared::bytes_of(arena)
+            + LAYER.get().map_or(0, |layer| (layer.cached_in)(arena)),
         idle: arena.total(|totals| &totals.idle) + sum(|shard| shard.sums().spare),
         stock: arena.total(|totals| &totals.stock),
         prefaulted_by_workers: counters.prefaulted_by_workers.load(Relaxed),

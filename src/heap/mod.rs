@@ -22,6 +22,7 @@ mod setup;
 #[cfg(test)]
 mod tests;
 
+pub use crate::cache::meter;
 pub use census::{reset_peak, stats};
 pub use control::{set_decay, set_limit};
 #[cfg(feature = "internal-capi")]
@@ -70,7 +71,7 @@ pub fn allocate(layout: Layout, config: &Config) -> *mut u8 {
 #[inline]
 fn allocate_beyond_tiny(layout: Layout, config: &Config) -> *mut u8 {
     if let Some(class) = Class::of(layout) {
-        return allocate_small(class, config);
+        return allocate_small(small::best_stocked(class, layout.align()), config);
     }
     match large::take_nearby(layout) {
         Some(chunk) => sampler::allocated(pointer(chunk.into_address()), layout.size()),
@@ -171,8 +172,11 @@ pub unsafe fn free(block: *mut u8, layout: Layout) {
     unsafe fn beyond_tiny(block: usize, layout: Layout) {
         // SAFETY: as below.
         unsafe {
-            if let Some(class) = Class::of(layout) {
-                return free_small(Block::from_address(block), class);
+            if Class::of(layout).is_some() {
+                // It may have been borrowed from a larger class.
+                let block = Block::from_address(block);
+                let class = block.class();
+                return free_small(block, class);
             }
             sampler::freeing(block);
             if !large::put(block, layout) {
@@ -181,7 +185,7 @@ pub unsafe fn free(block: *mut u8, layout: Layout) {
         }
     }
 
-    // SAFETY: as the caller promises, and the layout gives the same class as it did then.
+    // SAFETY: as the caller promises, and a tiny layout gives the same class as it did then.
     unsafe {
         match Class::of_tiny(layout) {
             Some(class) => free_small(Block::from_address(block.addr()), class),

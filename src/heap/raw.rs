@@ -2,15 +2,17 @@
 //!
 //! A small block's class is in the tag of its page already. A large block gets a tag here, which
 //! says that it is large and how long it is, so Rust's allocations pay nothing for this. A direct mapping has
-//! no tag and may lie anywhere, but its address is one of the few that [`may_be_large`].
+//! no tag, and its [`Zone`] gives it away.
 //!
 //! As on glibc, the process ends with a line at a pointer that is no block's, and at a block that is
 //! freed twice in a row.
 
 use super::on_node;
+use crate::cache::meter;
 use crate::options::Config;
 use crate::pages::direct::Direct;
-use crate::pages::region::{Region, Tag};
+use crate::pages::region::Tag;
+use crate::pages::zone::Zone;
 use crate::policy::class::{Class, TINY_MAX};
 use crate::policy::units::{CHUNK_MAX, KIB, PAGE, REGION, SMALL_MAX};
 use crate::spans::Block;
@@ -49,12 +51,6 @@ enum Kind {
     Large(Layout),
 }
 
-/// True of null, of every run and of every direct mapping, which the kernel puts on a page of its own.
-#[inline(always)]
-fn may_be_large(address: usize) -> bool {
-    address.is_multiple_of(4 * KIB)
-}
-
 impl Kind {
     /// # Safety
     /// Any block at this address is the caller's.
@@ -66,11 +62,12 @@ impl Kind {
             Self::Large(unsafe { Layout::from_size_align_unchecked(size, align) })
         };
         // SAFETY: as the caller promises.
-        if let Some(direct) = may_be_large(block).then(|| unsafe { Direct::at(block) }).flatten() {
+        if let Some(direct) = unsafe { Direct::at(block) } {
             return large(direct.extent().len, direct.extent().len > CHUNK_MAX);
         }
         let tag = tag_of(block).unwrap_or_else(|| stderr::invalid_pointer(block));
-        small_class(block, tag).map(Self::Small).unwrap_or_else(|| match tag.class.load(Relaxed) {
+        let small = small_class(block, tag).map(|(class, _)| Self::Small(class));
+        small.unwrap_or_else(|| match tag.class.load(Relaxed) {
             LARGE if block.is_multiple_of(PAGE) => {
                 let pages = usize::from(tag.offset.load(Relaxed)) << 16
                     | usize::from(tag.owner.load(Relaxed));
@@ -95,27 +92,40 @@ impl Kind {
 fn tag_of(address: usize) -> Option<&'static Tag> {
     // SAFETY: a program can have an address in a region only from a block there. Where it has made one
     // up, the read faults at worst.
-    Region::holds(address).then(|| unsafe { Tag::of(address) })
+    (Zone::of(address).flags() & Zone::REGION != 0).then(|| unsafe { Tag::of(address) })
 }
 
-/// The class of the small block that starts at `address`, if its tag allows for one.
+/// The class and size of the small block that starts at `address`, if its tag allows for one.
 #[inline(always)]
-fn small_class(address: usize, tag: &Tag) -> Option<Class> {
-    /// An offset is a multiple of a size just if its product with this is less than this. It is zero
-    /// for what is no class.
-    static DIVISORS: [u64; 256] = {
-        let (mut table, mut index) = ([0; _], 0);
+fn small_class(address: usize, tag: &Tag) -> Option<(Class, usize)> {
+    /// Divisors and sizes. An offset is a multiple of a size just if its product with the divisor is
+    /// less than the divisor, which is zero for what is no class.
+    static TABLES: ([u64; 256], [u32; 256]) = {
+        let (mut divisors, mut sizes, mut index) = ([0; _], [0; _], 0);
         while let Some(class) = Class::from_index(index) {
-            table[index] = u64::MAX / class.size() as u64 + 1;
+            divisors[index] = u64::MAX / class.size() as u64 + 1;
+            sizes[index] = class.size() as u32;
             index += 1;
         }
-        table
+        (divisors, sizes)
     };
     let index = usize::from(tag.class.load(Relaxed));
     let offset = usize::from(tag.offset.load(Relaxed)) * PAGE + address % PAGE;
+    let (divisor, size) = (TABLES.0[index], TABLES.1[index] as usize);
     // SAFETY: only a class has a divisor.
-    ((offset as u64).wrapping_mul(DIVISORS[index]) < DIVISORS[index])
-        .then(|| unsafe { Class::from_index(index).unwrap_unchecked() })
+    ((offset as u64).wrapping_mul(divisor) < divisor)
+        .then(|| (unsafe { Class::from_index(index).unwrap_unchecked() }, size))
+}
+
+/// The same in a few instructions, which pass over the small blocks of a zone with a direct mapping.
+///
+/// # Safety
+/// As for [`Kind::of`].
+#[inline(always)]
+unsafe fn plainly_small(address: usize) -> Option<(Class, usize)> {
+    // SAFETY: as in `tag_of`.
+    (Zone::of(address).flags() == Zone::REGION)
+        .then(|| small_class(address, unsafe { Tag::of(address) }))?
 }
 
 /// Marks a large block as freed, or says again that it is not.
@@ -126,22 +136,29 @@ fn mark(block: usize, state: u8) {
     }
 }
 
-/// Gives a large block its tag.
+/// Counts a new block, and gives a large one its tag.
 ///
 /// # Safety
 /// The block is null, or has just been allocated or resized with `layout`.
 #[inline(always)]
-unsafe fn tagged(block: *mut u8, layout: Layout) -> *mut u8 {
+unsafe fn entered(block: *mut u8, layout: Layout) -> *mut u8 {
     // SAFETY: the block is the caller's.
-    let is_run = || large::is_chunk(layout) || unsafe { Direct::at(block.addr()) }.is_none();
-    if Class::of(layout).is_none() && !block.is_null() && is_run() {
+    let direct = || (!large::is_chunk(layout)).then(|| unsafe { Direct::at(block.addr()) })?;
+    let tag_run = || {
         // SAFETY: a large block that is no direct mapping is a run, whose tags nobody else uses.
-        let (tag, pages) = (unsafe { Tag::of(block.addr()) }, large::pages_for(layout.size()).0);
+        let (tag, pages) = (unsafe { Tag::of(block.addr()) }, large::pages_for(layout.size()));
         tag.class.store(LARGE, Relaxed);
-        tag.offset.store((pages >> 16) as u8, Relaxed);
-        tag.owner.store(pages as u16, Relaxed);
-    }
-    block
+        tag.offset.store((pages.0 >> 16) as u8, Relaxed);
+        tag.owner.store(pages.0 as u16, Relaxed);
+        pages.bytes()
+    };
+    let size = match Class::of(layout) {
+        _ if block.is_null() => return block,
+        // SAFETY: the block is small, and may be of a larger class than it asked for.
+        Some(_) => unsafe { Tag::of(block.addr()) }.class().map_or(0, Class::size),
+        None => direct().map_or_else(tag_run, |direct| direct.extent().len),
+    };
+    meter::allocated(block, size)
 }
 
 /// The layout of a request, unless it is impossible. An empty block is a block like any other.
@@ -151,7 +168,7 @@ fn layout_for(size: usize, align: usize) -> Option<Layout> {
 }
 
 /// Allocates a block, or returns what `otherwise` makes of the failure. Having that as an argument
-/// leaves a hit with nothing to do afterwards, and so with no stack huge page.
+/// leaves a hit with nothing to do afterwards, and so with no stack frame.
 #[inline(always)]
 pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mut u8 {
     #[inline(never)]
@@ -167,9 +184,10 @@ pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mu
         class: Class,
         otherwise: impl FnOnce(usize) -> *mut u8,
     ) -> *mut u8 {
+        let stand_in = early_stand_in(class);
         // SAFETY: `take` has just failed for this class.
         let block = unsafe {
-            match early_stand_in(class) {
+            match stand_in {
                 Some(stand_in) => {
                     small::withdraw(class);
                     super::allocate_small(stand_in, CONFIG)
@@ -177,14 +195,15 @@ pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mu
                 None => super::refill(class, CONFIG),
             }
         };
+        meter::allocated(block, stand_in.unwrap_or(class).size());
         if block.is_null() { otherwise(size) } else { block }
     }
 
-    let Some(class) = tiny_class(size) else { return beyond_tiny(size, otherwise) };
+    let Some((class, usable)) = tiny_class(size) else { return beyond_tiny(size, otherwise) };
     // SAFETY: a miss is followed by its refill.
     unsafe {
         match small::take(class) {
-            Some(block) => pointer(block.into_address()),
+            Some(block) => meter::allocated(pointer(block.into_address()), usable),
             None => missed(size, class, otherwise),
         }
     }
@@ -204,28 +223,28 @@ fn early_stand_in(class: Class) -> Option<Class> {
     let waste = Some(size - class.size()).filter(|&waste| waste > 0)?;
     let spare = Some(SPARE.load(Relaxed)).filter(|&spare| spare > 0)?;
     SPARE.store(spare.saturating_sub(waste), Relaxed);
-    tiny_class(size)
+    tiny_class(size).map(|(class, _)| class)
 }
 
-/// The class of a block of up to [`TINY_MAX`], an empty one included, in a single look-up.
+/// The class and usable size of a block of up to [`TINY_MAX`], an empty one included, in one look-up.
 #[inline(always)]
-fn tiny_class(size: usize) -> Option<Class> {
-    const fn class(units: usize) -> Class {
-        match Layout::from_size_align(units * ALIGN, ALIGN) {
-            Ok(layout) => Class::of(layout).unwrap(),
-            Err(_) => unreachable!(),
-        }
+fn tiny_class(size: usize) -> Option<(Class, usize)> {
+    const fn entry(units: usize) -> (Class, u16) {
+        let Ok(layout) = Layout::from_size_align(units * ALIGN, ALIGN) else { unreachable!() };
+        let class = Class::of(layout).unwrap();
+        (class, class.size() as u16)
     }
-    const BY_UNITS: [Class; TINY_MAX / ALIGN + 1] = {
-        let (mut table, mut units) = ([class(1); _], 1);
+    const BY_UNITS: [(Class, u16); TINY_MAX / ALIGN + 1] = {
+        let (mut table, mut units) = ([entry(1); _], 1);
         while units < table.len() {
-            table[units] = class(units);
+            table[units] = entry(units);
             units += 1;
         }
         table
     };
     #[expect(clippy::manual_div_ceil, reason = "that takes more instructions")]
-    (size <= TINY_MAX).then(|| BY_UNITS[(size + ALIGN - 1) / ALIGN])
+    let (class, usable) = (size <= TINY_MAX).then(|| BY_UNITS[(size + ALIGN - 1) / ALIGN])?;
+    Some((class, usable.into()))
 }
 
 /// Allocates a block, or returns null. `align` is a power of two.
@@ -237,7 +256,7 @@ pub fn allocate(size: usize, align: usize) -> *mut u8 {
 #[inline(always)]
 fn allocate_by(size: usize, align: usize, source: impl FnOnce(Layout) -> *mut u8) -> *mut u8 {
     // SAFETY: it has just been allocated.
-    layout_for(size, align).map_or(null_mut(), |layout| unsafe { tagged(source(layout), layout) })
+    layout_for(size, align).map_or(null_mut(), |layout| unsafe { entered(source(layout), layout) })
 }
 
 /// Allocates a block of zeroes, or returns null.
@@ -269,7 +288,9 @@ pub unsafe fn free(block: *mut u8) {
     unsafe fn free_any(block: usize) {
         // SAFETY: as the caller promises.
         unsafe {
-            match Kind::of(block) {
+            let kind = Kind::of(block);
+            meter::freed(kind.size());
+            match kind {
                 Kind::Small(class) => super::free_small(Block::from_address(block), class),
                 Kind::Large(layout) => {
                     mark(block, FREED);
@@ -282,11 +303,13 @@ pub unsafe fn free(block: *mut u8) {
     }
 
     let address = block.addr();
-    let class = (!may_be_large(address)).then(|| small_class(address, tag_of(address)?)).flatten();
     // SAFETY: as the caller promises.
     unsafe {
-        match class {
-            Some(class) => super::free_small(Block::from_address(address), class),
+        match plainly_small(address) {
+            Some((class, size)) => {
+                meter::freed(size);
+                super::free_small(Block::from_address(address), class);
+            }
             None if address != 0 => free_any(address),
             None => {}
         }
@@ -312,8 +335,48 @@ pub unsafe fn usable_size(block: *mut u8) -> usize {
 ///
 /// # Safety
 /// It came from this module and is in use.
-#[inline]
+#[inline(always)]
 pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
+    // SAFETY: as the caller promises.
+    unsafe {
+        match plainly_small(block.addr()) {
+            Some((_, usable)) if suits(usable, size) => block,
+            Some((class, usable)) if (usable..TINY_MAX / 5 * 4).contains(&size) => {
+                grow_tiny(block, class, usable, size)
+            }
+            _ => reallocate_any(block, size),
+        }
+    }
+}
+
+/// Whether a small block stays where it is. A move that frees less than half is not worth its copy.
+#[inline(always)]
+fn suits(usable: usize, size: usize) -> bool {
+    size <= usable && usable < 2 * size.max(ALIGN)
+}
+
+/// A tiny block that grows is likely to do so again, and gets at least a quarter more than it had.
+///
+/// # Safety
+/// The block is the caller's, of `class`, and has so many `usable` bytes, which are fewer than `size`.
+#[inline(never)]
+unsafe fn grow_tiny(block: *mut u8, class: Class, usable: usize, size: usize) -> *mut u8 {
+    let moved = allocate_or(size.max(usable + usable / 4), |_| null_mut());
+    if !moved.is_null() {
+        meter::freed(usable);
+        // SAFETY: as the caller promises, and the new block is longer.
+        unsafe {
+            moved.copy_from_nonoverlapping(block, usable);
+            super::free_small(Block::from_address(block.addr()), class);
+        }
+    }
+    moved
+}
+
+/// # Safety
+/// As for [`reallocate`].
+#[inline(never)]
+unsafe fn reallocate_any(block: *mut u8, size: usize) -> *mut u8 {
     let Some(new) = layout_for(size, ALIGN) else {
         return null_mut();
     };
@@ -323,20 +386,16 @@ pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
         // Programs count on being able to shrink a block, however short memory is.
         let unmoved = || if size <= kind.size() { block } else { null_mut() };
         let moved = match (kind, Class::of(new)) {
-            // A move that frees less than half of the block is not worth its copy.
-            (Kind::Small(class), Some(to))
-                if (to.size()..2 * to.size()).contains(&class.size()) =>
-            {
-                return block;
-            }
-            (Kind::Small(_), None) => tagged(super::outgrow(new, CONFIG), new),
+            (Kind::Small(class), Some(_)) if suits(class.size(), size) => return block,
+            (Kind::Small(_), None) => entered(super::outgrow(new, CONFIG), new),
             (Kind::Large(old), None) if old.align() == ALIGN => {
                 mark(block.addr(), FREED);
-                let resized = tagged(super::resize_large(block.addr(), old, new, CONFIG), new);
+                let resized = entered(super::resize_large(block.addr(), old, new, CONFIG), new);
                 if resized.is_null() {
                     mark(block.addr(), LARGE);
                     return unmoved();
                 }
+                meter::freed(old.size());
                 return resized;
             }
             _ => allocate_or(size, |_| null_mut()),

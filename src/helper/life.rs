@@ -1,12 +1,13 @@
 //! Starts the helper when there is work for it, and sends it away when the program must be alone.
 
 use super::{tend, work};
+use crate::cache::registry;
 use crate::options::HelperMode;
 use crate::process::fallback;
 use crate::process::helper_state::HELPER;
 use crate::process::settings::settings;
 use crate::report::Fallback;
-use crate::supply::{evidence, stock};
+use crate::supply::{cleared, evidence, stock};
 use crate::sys::bare_thread::{self, BareThread};
 use crate::sys::{clock, sandbox, sync, thread};
 use core::sync::atomic::Ordering::Relaxed;
@@ -66,7 +67,10 @@ fn answer_call() {
     if !HELPER.take_missed_call() {
         return;
     }
-    if stock::is_wanted() || evidence::is_survey_wanted() || tend::has_work() {
+    // With many threads it is for the helper to find out whether there is work.
+    let may_have_work = || registry::count() > registry::AT_A_GLANCE || tend::has_work();
+    if stock::is_wanted() || cleared::is_wanted() || evidence::is_survey_wanted() || may_have_work()
+    {
         start();
     } else if tend::must_watch() {
         if clock::millis() > FORKED_AT.load(Relaxed) + AFTER_FORK { start() } else { HELPER.call() }

@@ -26,6 +26,11 @@ pub fn is_zero(run: &Run) -> bool {
     !run.region().lock().any(&run.range(), |huge| huge.dirty)
 }
 
+/// Whether all of the run was resident, and had been used, before its present use.
+pub fn has_been_used(run: &Run) -> bool {
+    !run.region().lock().any(&run.range(), |huge| !huge.dirty)
+}
+
 /// Makes a new run read as zeroes. Only what has been used before needs anything done. It is written
 /// to if that `is_worth_writing`, which is also told whether it is known to be in RAM. Otherwise it
 /// is discarded, and becomes `band`'s. Returns the bytes that were written.

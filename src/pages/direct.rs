@@ -1,12 +1,13 @@
 //! Direct mappings: blocks with a mapping of their own.
 //!
 //! A block becomes one by being too large for a region, or when `realloc` has the kernel move its
-//! pages out of one. There are few, so a list of records tells them from other blocks.
+//! pages out of one. Each has a record, which a hash of its address leads to.
 
 use super::arena::Arena;
 use super::run::Run;
+use super::zone::Zone;
 use super::{address_space, mapping, purge};
-use crate::policy::units::HUGE_PAGE;
+use crate::policy::units::{HUGE_PAGE, KIB};
 use crate::process::budget::{self, Shortage};
 use crate::process::permanent::{self, Link};
 use crate::process::settings::settings;
@@ -16,23 +17,31 @@ use core::alloc::Layout;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-/// Only the block's owner changes its record, and does so under [`RECORDING`]. Without that lock,
-/// others only compare `start` with an address of their own.
+/// Only the block's owner changes its record, and does so under [`RECORDING`].
 struct Record {
     /// Zero whenever the kernel could give the address to another.
     start: AtomicUsize,
     len: AtomicUsize,
     arena: Link<Arena>,
     is_zeroed: AtomicBool,
-    in_use: AtomicBool,
+    /// Among all records.
     next: Link<Record>,
+    /// In the bucket of its start, or among the vacant ones. Used only under the lock.
+    sibling: Link<Record>,
 }
 
 static RECORDS: Link<Record> = Link::new();
+static VACANT: Link<Record> = Link::new();
+/// A terabyte of the shortest direct mappings that `realloc` makes has one record in each.
+static BUCKETS: [Link<Record>; 1 << 12] = [const { Link::new() }; _];
 pub(super) static RECORDING: Lock<()> = Lock::new(());
 
 fn records() -> impl Iterator<Item = &'static Record> {
     RECORDS.chain(|record| &record.next)
+}
+
+fn bucket(start: usize) -> &'static Link<Record> {
+    &BUCKETS[start.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - BUCKETS.len().ilog2())]
 }
 
 impl Record {
@@ -40,11 +49,17 @@ impl Record {
         Extent::new(self.start.load(Relaxed), self.len.load(Relaxed))
     }
 
-    fn set(&self, extent: Extent) {
+    /// An empty `extent` makes the record vacant.
+    fn set(&'static self, extent: Extent) {
         let _guard = RECORDING.lock();
         let change = extent.len.wrapping_sub(self.len.swap(extent.len, Relaxed));
-        self.start.store(extent.start, Relaxed);
-        self.in_use.store(extent.len > 0, Relaxed);
+        bucket(self.start.swap(extent.start, Relaxed)).unlink(self, |record| &record.sibling);
+        if extent.start != 0 {
+            Zone::of(extent.start).note(Zone::DIRECT);
+            bucket(extent.start).prepend(self, |record| &record.sibling);
+        } else if extent.len == 0 {
+            VACANT.prepend(self, |record| &record.sibling);
+        }
         if let Some(arena) = self.arena.get() {
             arena.counters.large.fetch_add(change, Relaxed);
             arena.counters.direct.fetch_add(change, Relaxed);
@@ -82,7 +97,15 @@ impl Direct {
     /// The address is not zero, and any block there is the caller's.
     #[inline]
     pub unsafe fn at(address: usize) -> Option<Self> {
-        records().find(|record| record.start.load(Relaxed) == address).map(Self)
+        #[inline(never)]
+        fn find(address: usize) -> Option<&'static Record> {
+            let _guard = RECORDING.lock();
+            bucket(address).chain(|it| &it.sibling).find(|it| it.start.load(Relaxed) == address)
+        }
+
+        let may_be =
+            Zone::of(address).flags() & Zone::DIRECT != 0 && address.is_multiple_of(4 * KIB);
+        may_be.then(|| find(address))?.map(Self)
     }
 
     #[cfg(feature = "checked")]
@@ -156,8 +179,7 @@ impl Direct {
             RECORDS.prepend(record, |record| &record.next);
             Some(record)
         };
-        let vacant = records().find(|record| !record.in_use.load(Relaxed));
-        vacant.or_else(new).inspect(|record| record.in_use.store(true, Relaxed))
+        VACANT.take_first(|record| &record.sibling).or_else(new)
     }
 
     /// Resizes the block, moving its pages if it must and `may_move`.

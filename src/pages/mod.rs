@@ -23,6 +23,7 @@ pub mod region;
 mod run;
 pub mod survey;
 pub mod want;
+pub mod zone;
 
 pub use arena::{ARENAS_MAX, Arena};
 #[cfg(test)]

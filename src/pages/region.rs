@@ -12,6 +12,7 @@
 
 use super::account::Account;
 use super::mapping;
+use super::zone::Zone;
 use crate::policy::class::Class;
 use crate::policy::page_map::{Entry, Fit, HugePage, PageMap, split};
 use crate::policy::units::{
@@ -145,10 +146,6 @@ const ENTRIES: usize = size_of::<Region>();
 const _: () =
     assert!(ENTRIES + HUGE_PAGES_PER_REGION.next_power_of_two() * size_of::<Entry>() <= TAGS);
 
-/// For each 16 GiB of addresses, whether it is a region. Higher bits of an address are ignored.
-#[cfg(feature = "internal-capi")]
-static IS_REGION: [AtomicU8; 1 << 14] = [const { AtomicU8::new(0) }; _];
-
 /// Where to look for room, and how many places to try in each stretch. The first is for 47-bit
 /// address spaces, the second for 39-bit ones and the third for valgrind.
 const TERRITORIES: [(Range<usize>, usize); 3] =
@@ -169,8 +166,7 @@ impl Region {
         let anywhere = core::iter::once_with(|| memory::vacant(2 * REGION)).flatten();
         let mut bases = far.chain(anywhere.map(|room| room.start.next_multiple_of(REGION)));
         let base = bases.find(|&base| map_metadata(Extent::new(base, GRAIN), account).is_ok())?;
-        #[cfg(feature = "internal-capi")]
-        IS_REGION[base / REGION % IS_REGION.len()].store(1, Relaxed);
+        Zone::of(base).note(Zone::REGION);
         let region = Self {
             account,
             kind,
@@ -186,14 +182,6 @@ impl Region {
             memory::pointer::<Self>(base).write(region);
             Some(Self::of(base))
         }
-    }
-
-    /// Whether `address`, which can be any that a program has, lies in a region.
-    #[cfg(feature = "internal-capi")]
-    #[allow(dead_code, reason = "checked mode has a record of each block")]
-    #[inline(always)]
-    pub fn holds(address: usize) -> bool {
-        IS_REGION[address / REGION % IS_REGION.len()].load(Relaxed) != 0
     }
 
     /// The region that holds `address`.

@@ -11,9 +11,12 @@ use super::units::{KIB, MIB};
 /// A bin starts this small, since most threads use few blocks of most classes.
 const FIRST_BYTES: usize = KIB;
 
-/// Past this many blocks or bytes, a larger refill no longer saves time.
-const REFILL_BLOCKS: usize = 128;
-const REFILL_BYTES: usize = 16 * KIB;
+/// The most that a refill moves. A stream of tiny blocks then misses less than once in a thousand calls.
+const REFILL_BYTES: usize = 32 * KIB;
+
+/// What a bin may hold if it can't be swept, since a thread that sleeps would keep it all.
+const UNSWEPT_BLOCKS: usize = 128;
+const UNSWEPT_BYTES: usize = 16 * KIB;
 
 /// What a bin may hold, unless that is fewer than [`FEWEST_BLOCKS`] and would miss on most calls.
 const MOST_BLOCKS: usize = 4096;
@@ -21,14 +24,20 @@ const MOST_BYTES: usize = 128 * KIB;
 const FEWEST_BLOCKS: usize = 2;
 
 /// No flush leaves a bin less room than this.
-const FLOODED_BLOCKS: usize = 256;
+const FLOODED_BLOCKS: usize = 2048;
 
 /// Another shard's blocks up to this size go home in batches, since they may share a cache line or a
 /// kernel page with that shard's. Larger ones of the same node are reused by whoever frees them.
 pub const OUTBOUND_SIZE_MAX: usize = 4 * KIB;
 
 /// The size of those batches, which is also what a shard takes in one.
-pub const OUTBOUND_BLOCKS: usize = 256;
+pub const OUTBOUND_BLOCKS: usize = 2048;
+
+/// A batch has fewer blocks if the last one had more bytes than this.
+const OUTBOUND_BYTES: usize = 256 * KIB;
+
+/// What a block in the outbound bin is taken to weigh.
+pub const OUTBOUND_SIZE: usize = OUTBOUND_BYTES / OUTBOUND_BLOCKS;
 
 /// The outbound bin's first capacity, and its last if it can't be swept. It then quadruples, since a
 /// thread that fills it once is usually a consumer.
@@ -58,15 +67,14 @@ pub enum Miss {
 }
 
 /// The capacity of the bin of `class`, or of the outbound bin, after a miss at `capacity`.
-/// If the bin can't be swept it stays small, since a thread that sleeps would keep it all.
 pub fn next_capacity(class: Option<Class>, capacity: usize, miss: Miss, sweepable: bool) -> usize {
     let Some(size) = class.map(Class::size) else {
         let most = if sweepable { OUTBOUND_BLOCKS } else { OUTBOUND_FIRST };
         return (4 * capacity).clamp(OUTBOUND_FIRST, most);
     };
     let most = match miss {
-        _ if !sweepable => (REFILL_BYTES / size).min(REFILL_BLOCKS),
-        Miss::Empty => (2 * REFILL_BYTES / size).clamp(1, 2 * REFILL_BLOCKS),
+        _ if !sweepable => (UNSWEPT_BYTES / size).min(UNSWEPT_BLOCKS),
+        Miss::Empty => (REFILL_BYTES / size).max(1),
         Miss::Full => (MOST_BYTES / size).clamp(FEWEST_BLOCKS, MOST_BLOCKS),
     };
     most.min(if capacity == 0 { (FIRST_BYTES / size).clamp(1, 16) } else { 2 * capacity })
@@ -84,9 +92,19 @@ pub fn room_after_flush(blocks: usize) -> usize {
     (blocks - blocks / 4).max(FLOODED_BLOCKS)
 }
 
+/// The outbound bin's room after it has overflowed with so many `blocks` and `bytes`.
+pub fn outbound_room(blocks: usize, bytes: usize) -> usize {
+    (OUTBOUND_BYTES * blocks / bytes.max(1)).max(OUTBOUND_FIRST)
+}
+
+/// A block of a class above this size may be served from the bins of the next few classes, if its own
+/// is empty. Such bins hold few blocks each, and would otherwise miss on a third of all calls.
+pub const BORROWING_MIN: usize = 8 * KIB;
+pub const LENDERS: usize = 2;
+
 /// How many blocks of `class` a refill moves.
 pub fn refill_batch(class: Class, capacity: usize) -> usize {
-    flush_batch(capacity).min((REFILL_BYTES / class.size()).clamp(1, REFILL_BLOCKS))
+    flush_batch(capacity).min((REFILL_BYTES / class.size()).max(1))
 }
 
 #[cfg(test)]

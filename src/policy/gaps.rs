@@ -8,6 +8,8 @@ pub struct Gaps {
     /// The length of the run at the stretch's start.
     pub head: u32,
     pub longest: u32,
+    /// The longest that is made of whole words.
+    pub whole: u32,
     /// The length of the run at its end.
     pub tail: u32,
 }
@@ -15,8 +17,9 @@ pub struct Gaps {
 impl Gaps {
     #[inline]
     pub fn of(word: u64) -> Self {
-        let longest = runs(word).map(|run| run.len()).max().unwrap_or(0);
-        Self { head: word.trailing_ones(), longest: longest as u32, tail: word.leading_ones() }
+        let longest = runs(word).map(|run| run.len()).max().unwrap_or(0) as u32;
+        let (head, tail) = (word.trailing_ones(), word.leading_ones());
+        Self { head, longest, whole: in_words(longest), tail }
     }
 
     /// The summary of two neighbouring stretches of `half` bits each.
@@ -25,9 +28,21 @@ impl Gaps {
         Self {
             head: low.head + if low.head == half { high.head } else { 0 },
             longest: low.longest.max(high.longest).max(low.tail + high.head),
+            whole: low.whole.max(high.whole).max(in_words(low.tail) + in_words(high.head)),
             tail: high.tail + if high.tail == half { low.tail } else { 0 },
         }
     }
+
+    /// The summary of the same stretch without its words that are only partly set.
+    #[inline]
+    pub fn of_whole_words(self) -> Self {
+        Self { head: in_words(self.head), longest: self.whole, tail: in_words(self.tail), ..self }
+    }
+}
+
+#[inline]
+fn in_words(bits: u32) -> u32 {
+    bits & !(u64::BITS - 1)
 }
 
 /// The runs of set bits in `word`, lowest first.

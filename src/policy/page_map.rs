@@ -8,6 +8,7 @@
 use super::band::Band;
 use super::gaps::{Gaps, mask, runs};
 use super::units::{HUGE_PAGES_PER_REGION, PAGES_PER_HUGE_PAGE};
+use core::convert::identity;
 use core::ops::Range;
 
 /// All the pages of a huge page.
@@ -242,33 +243,36 @@ impl PageMap {
 
     /// The lowest `count` pages in a row that `fit` accepts, starting on a multiple of `align`.
     ///
-    /// With an alignment it may pass over a tight fit, but not over one made of whole huge pages.
+    /// With an alignment it may pass over a tight fit. If that is of a huge page or less, it passes over
+    /// none that is made of whole huge pages.
     pub fn find(&self, fit: Fit, count: usize, align: usize) -> Option<Range<usize>> {
         let aligned =
             |start: usize| start.next_multiple_of(align)..start.next_multiple_of(align) + count;
-        let tight = aligned(self.first_fit(fit, count)?);
+        let tight = aligned(self.first_fit(fit, count, identity)?);
         if align == 1 || self.accepts(fit, &tight) {
             return Some(tight);
         }
         let in_whole_huge_pages = || {
-            let [count, align] = [count, align].map(|pages| pages.div_ceil(PAGES_PER_HUGE_PAGE));
-            self.find_huge_pages(count, align, |huge| fit.pages(huge) == WHOLE)
-                .map(|huge_pages| pages_of(&huge_pages).start)
+            let slack = align.saturating_sub(PAGES_PER_HUGE_PAGE);
+            self.first_fit(fit, count + slack, Gaps::of_whole_words)
         };
-        self.first_fit(fit, count + align - 1).or_else(in_whole_huge_pages).map(aligned)
+        self.first_fit(fit, count + align - 1, identity).or_else(in_whole_huge_pages).map(aligned)
     }
 
-    fn first_fit(&self, fit: Fit, count: usize) -> Option<usize> {
-        if self.longest(fit) < count {
+    /// The start of the lowest `count` pages in a row, in the summaries as `view` shows them.
+    #[inline]
+    fn first_fit(&self, fit: Fit, count: usize, view: impl Fn(Gaps) -> Gaps) -> Option<usize> {
+        let gaps = |level, index| view(self.gaps(fit, level, index));
+        if self.entries.is_empty() || (gaps(self.height(), 0).longest as usize) < count {
             return None;
         }
         let mut index = 0;
         for level in (0..self.height()).rev() {
             index *= 2;
-            let low = self.gaps(fit, level, index);
+            let low = gaps(level, index);
             if (low.longest as usize) < count {
                 index += 1;
-                if (low.tail + self.gaps(fit, level, index).head) as usize >= count {
+                if (low.tail + gaps(level, index).head) as usize >= count {
                     return Some((index << level) * PAGES_PER_HUGE_PAGE - low.tail as usize);
                 }
             }
@@ -307,14 +311,15 @@ impl PageMap {
         found
     }
 
-    /// The lowest `count` huge pages in a row that `pick` selects, starting on a multiple of `align`.
+    /// The lowest `count` free huge pages in a row that `pick` selects, starting on a multiple of `align`.
     pub fn find_huge_pages(
         &self,
         count: usize,
         align: usize,
         pick: impl Fn(&HugePage) -> bool,
     ) -> Option<Range<usize>> {
-        let mut start = 0;
+        let first = self.first_fit(Fit::Any, count * PAGES_PER_HUGE_PAGE, Gaps::of_whole_words)?;
+        let mut start = (first / PAGES_PER_HUGE_PAGE).next_multiple_of(align);
         while start + count <= self.entries.len() {
             match (start..start + count).rfind(|&index| !pick(self.huge_page(index))) {
                 Some(obstacle) => start = (obstacle + 1).next_multiple_of(align),
@@ -368,6 +373,17 @@ mod tests {
                 assert_eq!(map.find(fit, count, 1), expected.map(|start| start..start + count));
                 if let Some(found) = map.find(fit, count, 16) {
                     assert!(found.start % 16 == 0 && accepted[found].iter().all(|&it| it));
+                }
+                let holds = |start: usize| {
+                    accepted
+                        .get(start..start + count.next_multiple_of(64))
+                        .is_some_and(|pages| !pages.contains(&false))
+                };
+                match map.find(fit, count, 64) {
+                    Some(found) => {
+                        assert!(found.start % 64 == 0 && !accepted[found].contains(&false))
+                    }
+                    None => assert!(!(0..end).step_by(64).any(holds)),
                 }
                 let first = (start..end).find(|&page| accepted[page]);
                 let expected = first

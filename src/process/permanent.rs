@@ -71,7 +71,7 @@ impl<T: Sync> Link<T> {
 
     /// The list that starts here and goes on through each member's `next`.
     #[inline]
-    pub fn chain(&self, next: fn(&T) -> &Self) -> impl Iterator<Item = &'static T> + use<T>
+    pub fn chain(&self, next: fn(&T) -> &Self) -> impl Iterator<Item = &'static T> + Clone + use<T>
     where
         T: 'static,
     {
@@ -82,6 +82,18 @@ impl<T: Sync> Link<T> {
     pub fn prepend(&self, member: &'static T, next: fn(&T) -> &Self) {
         next(member).0.store(self.0.load(Relaxed), Relaxed);
         self.set(member);
+    }
+
+    /// Removes `member`, if it is there, from a list that is only ever used under a lock.
+    pub fn unlink(&self, member: &T, next: fn(&T) -> &Self)
+    where
+        T: 'static,
+    {
+        let mut link = self;
+        while let Some(other) = link.get().filter(|&it| !ptr::eq(it, member)) {
+            link = next(other);
+        }
+        link.take_first(next);
     }
 
     /// Removes the head of a list that is only ever used under a lock.

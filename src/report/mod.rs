@@ -4,7 +4,9 @@ mod error;
 mod fallback;
 mod stats;
 pub mod table;
+mod thread;
 
 pub use error::Error;
 pub use fallback::Fallback;
 pub use stats::{NodeStats, Stats};
+pub use thread::ThreadStats;

@@ -106,6 +106,22 @@ impl<'a> Batch<'a> {
         }
     }
 
+    /// Adds `count` blocks that lie `stride` apart from `address` on, as far as there is room, and
+    /// returns how many that was.
+    ///
+    /// # Safety
+    /// Each that is added is given up as for [`Block::from_address`].
+    #[inline]
+    pub unsafe fn push_row(&mut self, mut address: usize, stride: usize, count: usize) -> usize {
+        let count = count.min(self.room());
+        for entry in self.entries[self.first - count..self.first].iter().rev() {
+            entry.store(address, Relaxed);
+            address += stride;
+        }
+        self.first -= count;
+        count
+    }
+
     #[inline]
     pub fn pop(&mut self) -> Option<Block> {
         self.pop_if(|_| true)

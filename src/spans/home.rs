@@ -4,6 +4,7 @@ use super::block::{Batch, Block};
 use super::shard::Shard;
 use super::shards::Shards;
 use crate::pages::Arena;
+use crate::policy::units::PAGE;
 use crate::process::helper_state::HELPER;
 use crate::sys::stderr;
 use core::sync::atomic::Ordering::Relaxed;
@@ -43,8 +44,22 @@ pub fn send_one(block: Block, from: Option<&Arena>) {
     Batch::of_one(Some(block), |batch| send(batch, from));
 }
 
+/// Whether a batch seems to hold long runs of blocks from one span, which that takes back faster than
+/// bins could.
+fn is_in_runs(batch: &Batch) -> bool {
+    const LOOKS: usize = 8;
+    let page = |index| batch.peek(index, |block| block.address() / PAGE);
+    let places = (0..LOOKS).map(|look| look * batch.len() / LOOKS);
+    places.filter(|&place| page(place) == page(place + 1) && page(place) == page(place + 5)).count()
+        >= LOOKS - 1
+}
+
 /// Does what [`send`] does, as remote frees where a shard has a thread and room for them.
 pub fn post(mut batch: Batch, from: Option<&Arena>) {
+    if is_in_runs(&batch) {
+        send(batch, from);
+        return;
+    }
     while let Some(shard) = batch.peek(0, shard_of) {
         let mut bytes = 0;
         let (own, others) = batch.partition(|block| {
@@ -54,10 +69,8 @@ pub fn post(mut batch: Batch, from: Option<&Arena>) {
         });
         let blocks = own.len();
         let is_worthwhile = blocks >= POST_MIN && shard.threads.load(Relaxed) > 0;
-        let posted = match is_worthwhile.then(|| Shards::remote_of(shard)).flatten() {
-            Some(remote) => remote.post(own, bytes),
-            None => Err(own),
-        };
+        let posted =
+            if is_worthwhile { shard.remote.post(own, bytes, Shards::make_box) } else { Err(own) };
         match posted {
             Ok(()) => {
                 count(shard, blocks, from);
@@ -69,24 +82,23 @@ pub fn post(mut batch: Batch, from: Option<&Arena>) {
     }
 }
 
-/// Offers one batch of the shard's remote frees to `keep`, and frees those that it declines. Says
-/// whether there was a batch.
+/// Offers one batch of the shard's remote frees to `keep`, and frees those that it declines.
 #[inline]
-pub fn collect(shard: &Shard, mut keep: impl FnMut(Block) -> Result<(), Block>) -> bool {
+pub fn collect(shard: &Shard, mut keep: impl FnMut(Block) -> Result<(), Block>) {
     let sort = |mut batch: Batch| {
         while let Some(block) = batch.pop() {
             keep(block).unwrap_or_else(|declined| batch.set_aside(declined));
         }
         send(batch.into_aside(), None);
     };
-    shard.remote.get().is_some_and(|remote| remote.collect(sort))
+    shard.remote.collect(sort);
 }
 
 /// Frees the shard's remote frees into their spans. It passes over a box in use unless it `waits`.
 pub fn clear_remote(shard: &Shard, waits: bool) {
-    shard.remote.get().inspect(|remote| remote.drain(waits, |batch| _ = send(batch, None)));
+    shard.remote.drain(waits, |batch| _ = send(batch, None));
 }
 
 pub fn remote_bytes(shard: &Shard) -> usize {
-    shard.remote.get().map_or(0, |remote| remote.bytes())
+    shard.remote.bytes()
 }

@@ -6,6 +6,7 @@
 
 use super::block::Batch;
 use crate::policy::bins::OUTBOUND_BLOCKS;
+use crate::process::permanent::Link;
 use crate::sys::lock::{Guard, Hold, Lock};
 use crate::sys::sync::{AtomicUsize, Ordering::Relaxed};
 
@@ -17,8 +18,8 @@ struct Contents {
     blocks: [AtomicUsize; OUTBOUND_BLOCKS],
 }
 
-#[repr(align(128))]
-struct Mailbox {
+/// All zeroes is empty.
+pub struct Mailbox {
     /// The bytes of its blocks. It changes under the lock, and is a hint without it.
     bytes: AtomicUsize,
     contents: Lock<Contents>,
@@ -38,13 +39,24 @@ impl Mailbox {
     }
 }
 
-/// One shard's boxes. All zeroes is empty.
-pub struct Remote([Mailbox; BOXES]);
+/// One shard's boxes, which are made in order as they are needed. All zeroes has none.
+pub struct Remote([Link<Mailbox>; BOXES]);
 
 impl Remote {
-    /// Leaves a batch of so many `bytes`, unless no box is empty.
-    pub fn post<'a>(&self, batch: Batch<'a>, bytes: usize) -> Result<(), Batch<'a>> {
-        let empty = self.0.iter().find_map(|it| it.try_lock_if(false));
+    fn boxes(&self) -> impl Iterator<Item = &'static Mailbox> {
+        self.0.iter().map_while(Link::get)
+    }
+
+    /// Leaves a batch of so many `bytes`, unless no box is empty and `make` puts none at the link that
+    /// it is given.
+    pub fn post<'a>(
+        &self,
+        batch: Batch<'a>,
+        bytes: usize,
+        make: impl Fn(&Link<Mailbox>) -> Option<&'static Mailbox>,
+    ) -> Result<(), Batch<'a>> {
+        let mut boxes = self.0.iter().map_while(|link| link.get().or_else(|| make(link)));
+        let empty = boxes.find_map(|it| it.try_lock_if(false));
         let Some((mailbox, mut contents)) = empty.filter(|_| batch.len() <= OUTBOUND_BLOCKS) else {
             return Err(batch);
         };
@@ -53,25 +65,26 @@ impl Remote {
         Ok(())
     }
 
-    /// Hands one batch to `receive`, and says whether there was one.
+    /// Hands one batch to `receive`, if there is one.
     #[inline]
-    pub fn collect(&self, receive: impl FnOnce(Batch)) -> bool {
-        let full = self.0.iter().find_map(|it| it.try_lock_if(true));
-        full.map(|(mailbox, mut contents)| mailbox.empty(&mut contents, receive)).is_some()
+    pub fn collect(&self, receive: impl FnOnce(Batch)) {
+        if let Some((mailbox, mut contents)) = self.boxes().find_map(|it| it.try_lock_if(true)) {
+            mailbox.empty(&mut contents, receive);
+        }
     }
 
     pub fn bytes(&self) -> usize {
-        self.0.iter().map(|mailbox| mailbox.bytes.load(Relaxed)).sum()
+        self.boxes().map(|mailbox| mailbox.bytes.load(Relaxed)).sum()
     }
 
     pub fn locks(&'static self) -> impl Iterator<Item = &'static dyn Hold> {
-        self.0.iter().map(|mailbox| &mailbox.contents as &dyn Hold)
+        self.boxes().map(|mailbox| &mailbox.contents as &dyn Hold)
     }
 
     /// Hands each batch that is here now to `receive`. It passes over a box that is in use, unless it
     /// `waits`.
     pub fn drain(&self, waits: bool, mut receive: impl FnMut(Batch)) {
-        for mailbox in self.0.iter().filter(|mailbox| mailbox.bytes.load(Relaxed) > 0) {
+        for mailbox in self.boxes().filter(|mailbox| mailbox.bytes.load(Relaxed) > 0) {
             let lock = &mailbox.contents;
             if let Some(mut contents) = if waits { Some(lock.lock()) } else { lock.try_lock() } {
                 mailbox.empty(&mut contents, &mut receive);

@@ -13,7 +13,6 @@ use crate::pages::{Run, contents};
 use crate::policy::class::Class;
 use crate::policy::units::{KIB, PAGE};
 use crate::process::helper_state::HELPER;
-use crate::process::permanent::Link;
 use crate::process::settings::settings;
 use crate::sys::lock::{Guard, Lock};
 use crate::sys::memory::Extent;
@@ -36,7 +35,7 @@ pub struct Shard {
     sums: [AtomicUsize; 4],
     /// How many living threads use it.
     pub(super) threads: AtomicUsize,
-    pub(super) remote: Link<Remote>,
+    pub(super) remote: Remote,
 }
 
 impl Shard {
@@ -56,6 +55,12 @@ impl Shard {
 
     pub fn enter(&self) {
         self.threads.fetch_add(1, Relaxed);
+    }
+
+    /// Enters it if it has no thread, and says whether it did.
+    pub(super) fn enter_if_vacant(&self) -> bool {
+        self.threads.load(Relaxed) == 0
+            && self.threads.compare_exchange(0, 1, Relaxed, Relaxed).is_ok()
     }
 
     pub fn leave(&self) {

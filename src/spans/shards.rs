@@ -1,7 +1,9 @@
 //! An arena's shards, and which of them serves whom.
+//!
+//! Shards are numbered in groups, of which an arena takes as many as its CPUs call for.
 
 use super::block::Batch;
-use super::remote::Remote;
+use super::remote::Mailbox;
 use super::shard::Shard;
 use crate::pages::{ARENAS_MAX, Arena};
 use crate::policy::class::Class;
@@ -9,9 +11,14 @@ use crate::process::permanent::{self, Link};
 use crate::process::settings::settings;
 use crate::sys::lock::{Hold, Lock};
 use crate::sys::numa;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-const PER_ARENA: usize = (u16::MAX as usize + 1) / ARENAS_MAX;
+const PER_GROUP: usize = 64;
+const GROUPS_MAX: usize = (u16::MAX as usize + 1) / PER_GROUP;
+
+/// So many shards does a worker look at before the heap grows. Where there are more it takes them in
+/// turn, so that its work does not grow with their number.
+const AT_A_GLANCE: usize = 16;
 
 /// Whom a shard serves. Threads share the remaining ones.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -27,17 +34,22 @@ pub enum Client {
 }
 
 const FIRST_FOR_THREADS: usize = 3;
+const THREADS_PER_GROUP: usize = PER_GROUP - FIRST_FOR_THREADS;
+
+/// Enough for two shards for each of 488 CPUs.
+const GROUPS_PER_ARENA: usize = 16;
 
 #[cfg(feature = "profile")]
 impl Client {
     /// Whether the shard with this number serves it.
     #[inline(always)]
     pub fn has(self, shard: u16) -> bool {
-        usize::from(shard) % PER_ARENA == self as usize
+        usize::from(shard) % PER_GROUP == self as usize
     }
 }
 
 static BY_ARENA: [Link<Shards>; ARENAS_MAX] = [const { Link::new() }; _];
+static GROUPS: [Link<Group>; GROUPS_MAX] = [const { Link::new() }; _];
 static FOUNDING: Lock<()> = Lock::new(());
 
 /// What `link` leads to, which is made of zeroes on first use.
@@ -47,110 +59,170 @@ static FOUNDING: Lock<()> = Lock::new(());
 #[inline]
 unsafe fn founded<T: Sync + 'static>(
     link: &Link<T>,
-    fill_in: impl FnOnce(&mut T),
+    fill_in: impl FnOnce(&'static mut T) -> Option<&'static T>,
 ) -> Option<&'static T> {
     link.get().or_else(|| {
         let _guard = FOUNDING.lock();
         if link.get().is_none() {
             // SAFETY: as the caller promises.
-            let new = unsafe { permanent::zeroed() }?;
-            fill_in(new);
-            link.set(new);
+            link.set(fill_in(unsafe { permanent::zeroed() }?)?);
         }
         link.get()
     })
 }
 
+/// Shards with numbers in a row. The first few serve [`Client`]s.
+struct Group {
+    arena: u16,
+    first_number: u16,
+    shards: [Link<Shard>; PER_GROUP],
+}
+
+impl Group {
+    fn at(&self, index: usize) -> Option<&'static Shard> {
+        // SAFETY: zeroes are a shard with no spans.
+        unsafe {
+            founded(&self.shards[index], |new| {
+                new.number = self.first_number + index as u16;
+                Some(new)
+            })
+        }
+    }
+}
+
 /// The shards of one arena.
 pub struct Shards {
     arena: u16,
-    shards: [Link<Shard>; PER_ARENA],
+    groups: [Link<Group>; GROUPS_PER_ARENA],
+    /// How many threads have had. They are taken in order.
+    for_threads: AtomicUsize,
+    /// Where the next glance starts.
+    turn: AtomicUsize,
 }
 
 impl Shards {
     pub fn of(arena: &Arena) -> Option<&'static Self> {
-        // SAFETY: zeroes are an integer and empty links.
-        unsafe { founded(&BY_ARENA[usize::from(arena.number)], |new| new.arena = arena.number) }
+        // SAFETY: zeroes are integers and empty links.
+        unsafe {
+            founded(&BY_ARENA[usize::from(arena.number)], |new| {
+                new.arena = arena.number;
+                Some(new)
+            })
+        }
     }
 
     /// Those that `arena` has so far.
     pub fn in_use(arena: &Arena) -> impl Iterator<Item = &'static Shard> + use<> {
-        BY_ARENA[usize::from(arena.number)]
-            .get()
-            .into_iter()
-            .flat_map(|it| it.shards.iter().filter_map(Link::get))
+        let groups = BY_ARENA[usize::from(arena.number)].get().into_iter();
+        let groups = groups.flat_map(|it| it.groups.iter().map_while(Link::get));
+        groups.flat_map(|group| group.shards.iter().filter_map(Link::get))
     }
 
     pub fn everywhere() -> impl Iterator<Item = &'static Shard> {
         Arena::all().flat_map(Self::in_use)
     }
 
+    /// The shards of the clients, and all or [some](AT_A_GLANCE) of the threads'.
+    pub fn glance(&'static self) -> impl Iterator<Item = &'static Shard> + Clone {
+        let count = self.for_threads.load(Relaxed);
+        let first = if count > AT_A_GLANCE { self.turn.fetch_add(AT_A_GLANCE, Relaxed) } else { 0 };
+        let of_threads =
+            (0..count.min(AT_A_GLANCE)).map(move |it| Self::place((first + it) % count));
+        let places = (0..FIRST_FOR_THREADS).map(|index| (0, index)).chain(of_threads);
+        places.filter_map(|(group, index)| self.groups[group].get()?.shards[index].get())
+    }
+
+    /// How many glances it takes to see them all.
+    pub fn glances(&self) -> usize {
+        self.for_threads.load(Relaxed).div_ceil(AT_A_GLANCE).max(1)
+    }
+
     #[inline]
     pub(super) fn numbered(number: u16) -> Option<&'static Shard> {
         let number = usize::from(number);
-        BY_ARENA[number / PER_ARENA].get()?.shards[number % PER_ARENA].get()
+        GROUPS[number / PER_GROUP].get()?.shards[number % PER_GROUP].get()
     }
 
-    /// The number of the arena that has the shard with this number.
+    /// The number of the arena that has the shard with this number, or zero.
     #[inline]
     pub fn arena_of(shard: u16) -> u16 {
-        shard / PER_ARENA as u16
+        GROUPS[usize::from(shard) / PER_GROUP].get().map_or(0, |group| group.arena)
     }
 
-    fn at(&self, index: usize) -> Option<&'static Shard> {
-        let number = self.arena * PER_ARENA as u16 + index as u16;
-        // SAFETY: zeroes are a shard with no spans.
-        unsafe { founded(&self.shards[index], |new| new.number = number) }
+    fn group(&self, index: usize) -> Option<&'static Group> {
+        // No shard has the number zero, and most numbers are kept for arenas that have none yet.
+        let numbers =
+            GROUPS.iter().enumerate().take(if index == 0 { GROUPS_MAX } else { GROUPS_MAX / 4 });
+        let vacancy = || numbers.clone().skip(1).find(|(_, link)| link.get().is_none());
+        let fill_in = |new: &'static mut Group| {
+            let (number, link) = vacancy()?;
+            (new.arena, new.first_number) = (self.arena, (number * PER_GROUP) as u16);
+            link.set(new);
+            link.get()
+        };
+        let link = &self.groups[index];
+        // SAFETY: zeroes are integers and empty links.
+        link.get().or_else(|| vacancy().and_then(|_| unsafe { founded(link, fill_in) }))
+    }
+
+    /// The group of the `nth` shard for threads, and its index there.
+    fn place(nth: usize) -> (usize, usize) {
+        (nth / THREADS_PER_GROUP, FIRST_FOR_THREADS + nth % THREADS_PER_GROUP)
     }
 
     pub fn serving(&self, client: Client) -> Option<&'static Shard> {
-        self.at(client as usize)
+        self.group(0)?.at(client as usize)
     }
 
     /// Enters a shard that has no thread, or failing that the one that goes with this CPU. Each shard
     /// keeps a partly used span of each class, so there are only twice as many as can be busy at once,
     /// and on a small machine eight, for its threads that mostly wait.
     pub fn join(&self) -> Option<&'static Shard> {
-        let count = (2 * settings().cpus).clamp(8, PER_ARENA - FIRST_FOR_THREADS);
-        let shard = |index: usize| self.at(FIRST_FOR_THREADS + index);
-        let is_now_ours =
-            |shard: &&Shard| shard.threads.compare_exchange(0, 1, Relaxed, Relaxed).is_ok();
-        let shared =
-            || shard(numa::current_cpu().unwrap_or(0) as usize % count).inspect(|it| it.enter());
-        (0..count).map_while(shard).find(is_now_ours).or_else(shared)
+        self.join_among((2 * settings().cpus).clamp(8, GROUPS_PER_ARENA * THREADS_PER_GROUP))
+    }
+
+    pub fn join_among(&self, count: usize) -> Option<&'static Shard> {
+        let shard = |nth: usize| {
+            let (group, index) = Self::place(nth);
+            let shard = self.group(group)?.at(index)?;
+            if self.for_threads.load(Relaxed) <= nth {
+                self.for_threads.fetch_max(nth + 1, Relaxed);
+            }
+            Some(shard)
+        };
+        let shared = || {
+            let cpu = numa::current_cpu().unwrap_or(0) as usize;
+            shard(cpu % self.for_threads.load(Relaxed).max(1)).inspect(|it| it.enter())
+        };
+        (0..count).map_while(shard).find(|shard| shard.enter_if_vacant()).or_else(shared)
     }
 
     /// Fills `batch` for `shard` from the holes in the spans of threads that have ended.
     pub fn fill_from_abandoned(shard: &Shard, class: Class, batch: &mut Batch) {
         let own = BY_ARENA[usize::from(Self::arena_of(shard.number))].get().into_iter();
-        let of_threads =
-            own.flat_map(|it| it.shards[FIRST_FOR_THREADS..].iter().map_while(Link::get));
-        for other in of_threads.filter(|other| other.is_worth_taking_over()) {
-            if batch.len() == 0 {
+        let is_a_threads =
+            |other: &&Shard| usize::from(other.number) % PER_GROUP >= FIRST_FOR_THREADS;
+        for other in own.flat_map(Self::glance).filter(is_a_threads) {
+            if batch.len() == 0 && other.is_worth_taking_over() {
                 shard.take_over(other, class, batch);
             }
         }
     }
 
-    /// The boxes for the remote frees of `shard`, which are made when they are first needed.
-    pub(super) fn remote_of(shard: &Shard) -> Option<&'static Remote> {
-        shard.remote.get().or_else(|| {
-            let _guard = FOUNDING.try_lock()?;
-            if shard.remote.get().is_none() {
-                // SAFETY: zeroes are empty boxes.
-                shard.remote.set(unsafe { permanent::zeroed() }?);
-            }
-            shard.remote.get()
-        })
+    /// Makes the box for remote frees that `link` is to lead to, unless that would mean waiting.
+    pub(super) fn make_box(link: &Link<Mailbox>) -> Option<&'static Mailbox> {
+        let _guard = FOUNDING.try_lock()?;
+        if link.get().is_none() {
+            // SAFETY: zeroes are an empty box.
+            link.set(unsafe { permanent::zeroed() }?);
+        }
+        link.get()
     }
 }
 
 /// Visits every lock of this layer, in the order in which they are taken.
 pub fn each_lock(mut visit: impl FnMut(&'static dyn Hold)) {
     visit(&FOUNDING);
-    Shards::everywhere()
-        .filter_map(|shard| shard.remote.get())
-        .flat_map(Remote::locks)
-        .for_each(&mut visit);
+    Shards::everywhere().flat_map(|shard| shard.remote.locks()).for_each(&mut visit);
     Shards::everywhere().for_each(|shard| visit(&shard.lists));
 }

@@ -23,6 +23,9 @@ pub const PRISTINE_MIN: usize = 32 * KIB;
 
 const WORDS_PER_LINE: usize = 8;
 
+/// So many free blocks in a row are handed out faster as a row than bit by bit.
+const ROW_MIN: u32 = 16;
+
 /// How many sheets a span of `class` uses.
 pub fn sheets(class: Class) -> u8 {
     1 + class.span_blocks().div_ceil(64 * WORDS_PER_LINE) as u8
@@ -194,6 +197,15 @@ impl Span {
         while words != 0 && batch.room() > 0 {
             let index = words.trailing_zeros() as usize;
             let (first, mut free) = (self.start.get() + 64 * index * size, self.word(index).get());
+            // A span that is new, or was freed in order, has its free blocks in rows.
+            let (skipped, row) =
+                (free.trailing_zeros(), (free >> free.trailing_zeros()).trailing_ones());
+            if row >= ROW_MIN {
+                // SAFETY: the blocks were free, and their bits are cleared next.
+                let taken =
+                    unsafe { batch.push_row(first + skipped as usize * size, size, row as usize) };
+                free &= u64::MAX.unbounded_shl(skipped + taken as u32);
+            }
             while free != 0 && batch.room() > 0 {
                 // SAFETY: the block was free, and its bit is cleared next.
                 batch.push(unsafe {
@@ -214,20 +226,28 @@ impl Span {
     #[inline]
     pub fn put(&self, batch: &mut Batch) -> usize {
         let (start, bytes) = (self.start.get(), self.bytes.get() as usize);
-        let (reciprocal, mut words, mut count) =
-            (self.reciprocal.get() as usize, self.words.get(), 0);
+        let (size, reciprocal) = (self.size(), self.reciprocal.get() as usize);
+        let (mut words, before) = (self.words.get(), batch.len());
+        let number_of = |address: usize| (address.wrapping_sub(start) * reciprocal) >> 32;
         while let Some(block) = batch.pop_if(|address| address.wrapping_sub(start) < bytes) {
-            let offset = block.into_address() - start;
-            let number = (offset * reciprocal) >> 32;
-            let (word, bit) = (self.word(number / 64), 1 << (number % 64));
-            debug_assert_eq!(number * self.size(), offset, "not the start of a block");
-            if cfg!(any(debug_assertions, feature = "internal-capi")) && word.get() & bit != 0 {
-                stderr::double_free(start + offset);
+            // Blocks of one word in a row change it only once.
+            let index = number_of(block.address()) / 64;
+            let (word, first) = (self.word(index), start + 64 * index * size);
+            let (len, mut next) = ((64 * size).min(start + bytes - first), Some(block));
+            let mut free = word.get();
+            while let Some(address) = next.map(Block::into_address) {
+                let (number, bit) = (number_of(address), 1 << (number_of(address) % 64));
+                debug_assert_eq!(start + number * size, address, "not the start of a block");
+                if cfg!(any(debug_assertions, feature = "internal-capi")) && free & bit != 0 {
+                    stderr::double_free(address);
+                }
+                free |= bit;
+                next = batch.pop_if(|address| address.wrapping_sub(first) < len);
             }
-            word.set(word.get() | bit);
-            words |= 1_u64.wrapping_shl((number / 64) as u32);
-            count += 1;
+            word.set(free);
+            words |= 1_u64.wrapping_shl(index as u32);
         }
+        let count = before - batch.len();
         self.words.set(words);
         self.used.set(self.used.get() - count as u32);
         self.is_pristine.set(false);

@@ -196,7 +196,7 @@ pub(super) fn give_up(run: Run, length: Pages) {
     if length.bytes() <= CHUNK_MAX {
         run.release();
     } else if settings::probe_locking()
-        || evidence::is_barely_written(extent)
+        || (!contents::has_been_used(&run) && evidence::is_barely_written(extent))
         || [extent.start, extent.end() - 1].into_iter().any(is_astray)
     {
         purge::unmap_block(run).unwrap_or_else(|run| {

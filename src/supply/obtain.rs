@@ -4,7 +4,7 @@
 //! the nearest node with room, and at a limit whatever can be freed anywhere.
 
 use super::reclaim::{Level, reclaim};
-use super::{evidence, stock};
+use super::{cleared, evidence, stock};
 use crate::cache::life;
 use crate::pages::region::Kind;
 use crate::pages::want::{Purpose, Source, Taken, Want};
@@ -35,6 +35,9 @@ pub fn obtain(arena: &'static Arena, want: &Want, reach: Reach) -> Result<Run, S
     budget::draw(want.pages.bytes());
     if budget::is_far_past_limit() {
         reclaim(Level::Short, budget::excess());
+    }
+    if let Some(chunk) = cleared::take(arena, want) {
+        return Ok(chunk);
     }
     evidence::review(want);
     let taken = match take_resident(arena, want) {
@@ -69,20 +72,22 @@ fn take_resident(arena: &'static Arena, want: &Want) -> Option<Taken> {
     let spared = || {
         // Were spares taken for every new span, threads would be for ever taking each other's. So for
         // a span they are left alone while they are a small share of the heap.
-        let spare: usize = Shards::in_use(arena).map(|shard| shard.sums().spare).sum();
+        let shards = Shards::of(arena)?;
+        let some = shards.glance();
+        let spare = some.clone().map(|shard| shard.sums().spare).sum::<usize>() * shards.glances();
         let least = if let Purpose::Span(_) = want.purpose { budget::negligible() / 4 } else { 0 };
-        (spare > least).then(|| Shards::in_use(arena).for_each(Shard::release_spares))?;
+        (spare > least).then(|| some.for_each(Shard::release_spares))?;
         take(arena, want)
     };
-    take(arena, want).or_else(spared).or_else(|| {
+    let after = |level| {
+        reclaim(level, bytes);
+        take(arena, want)
+    };
+    take(arena, want).or_else(spared).or_else(|| after(Level::Chunks(arena))).or_else(|| {
         // With most of the request free already, one cached block in the middle of those pages would
         // cost a whole second copy of them.
         let is_nearly_free = bytes > CHUNK_MAX && arena.total(|totals| &totals.idle) >= bytes / 2;
-        match is_nearly_free {
-            true => reclaim(Level::Caches, 0),
-            false => reclaim(Level::Hoards(arena), bytes),
-        };
-        take(arena, want)
+        after(if is_nearly_free { Level::Caches } else { Level::Hoards(arena) })
     })
 }
 
@@ -97,6 +102,11 @@ pub fn hand_out(want: &Want, mut taken: Taken) -> Run {
             false => is_faulted || !evidence::is_barely_written(extent),
         };
         let written = contents::clear(&taken.run, want.band, is_worth_writing);
+        if written > want.bytes / 2
+            && let Some(arena) = Arena::of(taken.run.region())
+        {
+            cleared::order(arena, want);
+        }
         if written == 0 && matches!(taken.source, Source::Reused | Source::Thin(_)) {
             taken.source = Source::Thin(want.pages.bytes());
         }

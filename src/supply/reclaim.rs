@@ -1,8 +1,9 @@
 //! The one way in which memory is taken back: from caches to arenas, and from there to the kernel.
 
-use super::stock;
+use super::{cleared, stock};
 use crate::cache::bin::Bin;
-use crate::cache::{Cache, quota, registry, sweep};
+use crate::cache::registry::AT_A_GLANCE;
+use crate::cache::{Cache, quota, registry, slots, sweep};
 use crate::pages::Arena;
 use crate::pages::purge::{self, Scope};
 use crate::pages::region::Kind;
@@ -17,7 +18,9 @@ use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 /// How hard to try, from the mildest on.
 #[derive(Clone, Copy)]
 pub enum Level {
-    /// What threads of this arena hold idle, before it grows by the bytes. Nothing goes to the kernel.
+    /// The chunks that some threads of this arena hold. Nothing goes to the kernel.
+    Chunks(&'static Arena),
+    /// What some threads hold idle in bins, before the arena grows by the bytes. The same goes.
     Hoards(&'static Arena),
     /// What any thread holds. Nothing goes to the kernel.
     Caches,
@@ -44,6 +47,14 @@ pub fn reclaim(level: Level, bytes: usize) -> usize {
         return 0;
     }
     match level {
+        Level::Chunks(arena) => {
+            if slots::any_are_in_use() {
+                let is_ours =
+                    |cache: &&Cache| cache.arena().is_some_and(|it| core::ptr::eq(it, arena));
+                registry::some(AT_A_GLANCE).filter(is_ours).for_each(Cache::release_chunks);
+            }
+            0
+        }
         Level::Hoards(arena) => {
             gather_hoards(arena, bytes);
             0
@@ -100,7 +111,8 @@ pub fn reclaim(level: Level, bytes: usize) -> usize {
 /// Moves to the arenas every chunk, the bins that `pick` selects, and what the shards hold in hand.
 fn gather(waits: bool, pick: fn(&Bin) -> bool) {
     sweep::close_slots();
-    sweep::bins(waits, |_, bin, _| pick(bin));
+    cleared::release();
+    sweep::bins(registry::caches(), waits, |_, bin, _| pick(bin));
     Shards::everywhere().for_each(|shard| home::clear_remote(shard, waits));
     Shards::everywhere().for_each(Shard::release_spares);
 }
@@ -111,18 +123,18 @@ fn gather_hoards(arena: &'static Arena, growth: usize) {
     /// A bin with less is not worth its owner's next miss.
     const WORTH_TAKING: usize = 32 * KIB;
 
-    sweep::chunks(|cache| cache.arena().is_some_and(|home| core::ptr::eq(home, arena)));
-    // Looking at bins takes time in proportion to the threads, so it keeps pace with the heap's size.
-    // A span counts as a quarter of the huge page that it may well make resident.
+    // Each bin is looked at once while the heap grows by a share of its size. A span counts as a
+    // quarter of the huge page that it may well make resident.
+    let glances = registry::count().div_ceil(AT_A_GLANCE).max(1);
     if quota::granted() >= HUGE_PAGE
-        && GROWN.fetch_add(growth.max(HUGE_PAGE / 4), Relaxed) >= budget::negligible()
+        && GROWN.fetch_add(growth.max(HUGE_PAGE / 4), Relaxed) >= budget::negligible() / glances
     {
         GROWN.store(0, Relaxed);
         let is_hoard = |cache: &Cache, bin: &Bin, class: Option<Class>| {
             cache.bytes_in(bin, class) >= WORTH_TAKING && bin.was_idle()
         };
-        if sweep::bins(false, is_hoard) {
-            Shards::in_use(arena).for_each(Shard::release_spares);
+        if sweep::bins(registry::some(AT_A_GLANCE), false, is_hoard) {
+            Shards::of(arena).into_iter().flat_map(Shards::glance).for_each(Shard::release_spares);
         }
     }
 }
@@ -149,6 +161,7 @@ pub fn pending(enough: usize) -> bool {
     let regions =
         Arena::all().flat_map(Arena::regions).filter(|it| it.totals.idle.load(Relaxed) > 0);
     let mut amounts = core::iter::once(bins)
+        .chain(Arena::all().map(cleared::bytes_of))
         .chain(Shards::everywhere().map(of_shard))
         .chain(regions.map(|region| Scope::UNRESERVED.bytes_in(region, enough)))
         .chain(registry::caches().map(|cache| cache.slots.reach()));

@@ -5,8 +5,8 @@ use crate::cache::bin::Bin;
 use crate::cache::{Cache, Guarded, life};
 use crate::pages::{Arena, Run};
 use crate::policy::bins::{
-    Miss, OUTBOUND_SIZE_MAX, flush_batch, next_capacity, reduced_capacity, refill_batch,
-    room_after_flush,
+    BORROWING_MIN, LENDERS, Miss, OUTBOUND_SIZE_MAX, flush_batch, next_capacity, outbound_room,
+    reduced_capacity, refill_batch, room_after_flush,
 };
 use crate::policy::class::Class;
 use crate::process::helper_state::HELPER;
@@ -25,6 +25,19 @@ pub type Found = (Block, bool);
 pub unsafe fn take(class: Class) -> Option<Block> {
     // SAFETY: the bin is this thread's, and the caller retreats.
     unsafe { life::current().bin(class).pop() }
+}
+
+/// The class to serve a block of `class` and `align` from: its own, unless this thread has none of
+/// those and one that is a little larger. The block's tag then says what it is.
+#[inline]
+pub fn best_stocked(class: Class, align: usize) -> Class {
+    // Each class above a size is a multiple of an eighth of it.
+    if class.size() <= BORROWING_MIN || align > BORROWING_MIN / 8 {
+        return class;
+    }
+    let candidates = (class.index()..=class.index() + LENDERS).filter_map(Class::from_index);
+    let is_stocked = |class| life::current().bin(class).len() > 0;
+    candidates.rfold(class, |best, it| core::hint::select_unpredictable(is_stocked(it), it, best))
 }
 
 /// Undoes a [`take`] that failed.
@@ -127,7 +140,9 @@ pub fn refill(class: Class) -> Option<Found> {
             }
             bin.reopen();
             let keep = |block: Block| cache.bin(block.class()).push(block);
-            while is_first && bin.len() == 0 && home::collect(shard, keep) {}
+            if is_first && bin.len() == 0 {
+                home::collect(shard, keep);
+            }
             let fill = |batch: &mut Batch| fill(shard, class, batch, offered);
             match refill_batch(class, bin.capacity()) {
                 _ if bin.len() > 0 => Some((bin.take()?, false)),
@@ -216,11 +231,13 @@ pub unsafe fn flush(block: Block, class: Class) {
         }
         let (len, from) = (bin.len(), cache.arena());
         if len >= bin.room() && len > 0 {
-            bin.set_room(room_after_flush(len));
             if kind.is_none() {
-                cache.delivered.add(cache.bytes_in(bin, None) as u64);
+                let bytes = cache.bytes_in(bin, None);
+                bin.set_room(outbound_room(len, bytes));
+                cache.delivered.add(bytes as u64);
                 bin.shed(len, |batch| home::post(batch, from));
             } else {
+                bin.set_room(room_after_flush(len));
                 let kept = (len - flush_batch(len)).min(bin.room() / 2);
                 bin.shed(len - kept, |batch| _ = home::send(batch, from));
             }

@@ -196,3 +196,28 @@ fn it_does_not_keep_a_process_alive_whose_last_thread_has_ended() {
         assert_eq!(status, 0, "{} is a hang", libc::SIGALRM);
     });
 }
+
+#[test]
+fn with_a_cpu_of_its_own_it_zeroes_reused_chunks_ahead() {
+    let cpu = *allowed_cpus().last().unwrap();
+    Child::new().with("HELPER", format!("cpu:{cpu}")).with("DECAY", "never").run(|| {
+        let use_one = |size| {
+            let block = Block::zeroed(size);
+            block.verify_zeroes(0..size);
+            block.fill()
+        };
+        let (live, _first) = (stats().live, (drop(use_one(CHUNK)), use_one(CHUNK)));
+        for size in [CHUNK, CHUNK - MIB, CHUNK] {
+            eventually("a chunk is ready", || stats().cached >= CHUNK);
+            check!((stats().live - live).abs_diff(CHUNK), < MIB);
+            numaheap::without_helper(|| {
+                let mut block = use_one(size);
+                check!(stats().cached, < MIB, "it was taken");
+                // No slot keeps a block that is no chunk.
+                block.resize(5 * CHUNK);
+            });
+        }
+        numaheap::trim();
+        check!(resident(), < CHUNK + 6 * MIB);
+    });
+}

@@ -5,6 +5,7 @@
 #![cfg(all(target_os = "linux", target_pointer_width = "64"))]
 
 mod bad_input;
+mod meter;
 mod model;
 mod support;
 mod variables;

@@ -163,3 +163,25 @@ fn a_hit_in_the_cache_makes_no_system_call() {
         }
     });
 }
+
+#[test]
+fn a_chunk_in_one_of_a_hundred_caches_is_found_within_a_few_growths() {
+    Child::new().with("HELPER", "off").with("DECAY", "never").run(|| {
+        let team = Worker::team(100);
+        team.iter().for_each(|it| it.run(|| (0..100).for_each(|_| drop(Block::new(64)))));
+        let place = team[40].run(|| Block::filled(CHUNK).addresses());
+        let taken = [(); 5].map(|()| Block::new(CHUNK));
+        assert!(taken.iter().any(|block| block.addresses() == place));
+    });
+}
+
+#[test]
+fn a_medium_block_is_borrowed_from_a_slightly_larger_size_and_goes_back_to_it() {
+    in_child(|| {
+        let place = |size| Block::filled(size).start();
+        let larger = [place(44 * KIB), place(44 * KIB)][1];
+        assert_eq!([place(40 * KIB), place(44 * KIB)], [larger; 2]);
+        assert_ne!(place(30 * KIB), larger);
+        assert_ne!(Block::try_aligned(40 * KIB, 8 * KIB).unwrap().start(), larger);
+    });
+}

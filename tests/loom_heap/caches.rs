@@ -64,11 +64,11 @@ impl Owner {
 }
 
 fn sweep_idle_bins() {
-    sweep::bins(false, |_, bin, _| bin.was_idle());
+    sweep::bins(crate::cache::registry::caches(), false, |_, bin, _| bin.was_idle());
 }
 
 fn sweep_all_bins() {
-    sweep::bins(true, |_, _, _| true);
+    sweep::bins(crate::cache::registry::caches(), true, |_, _, _| true);
 }
 
 #[test]

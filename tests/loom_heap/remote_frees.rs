@@ -1,26 +1,32 @@
 //! Batches of blocks on their way between a thread that frees, the shard's own and a sweeper.
 
-use crate::spans::remote::Remote;
+use crate::process::permanent::Link;
+use crate::spans::remote::{Mailbox, Remote};
 use crate::spans::{Batch, home};
 use crate::sync::AtomicUsize;
+use crate::sys::lock::Lock;
 use crate::world::{BLOCKS, assert_accounted, block, model, write_to, zeroed};
 use loom::thread::spawn;
 
-fn post(remote: &Remote, address: usize) {
+fn post((remote, founding): &(Remote, Lock<()>), address: usize) {
     // SAFETY: the entry is new.
     let mut batch = unsafe { Batch::empty(zeroed::<[AtomicUsize; 1]>()) };
     batch.push(block(address));
-    remote.post(batch, 1).unwrap_or_else(|batch| _ = home::send(batch, None));
+    let make = |link: &Link<Mailbox>| {
+        let _guard = founding.try_lock()?;
+        link.get().or_else(|| Some(zeroed::<Mailbox>()).inspect(|new| link.set(new)))
+    };
+    remote.post(batch, 1, make).unwrap_or_else(|batch| _ = home::send(batch, None));
 }
 
 #[test]
 fn a_batch_is_collected_or_swept_once() {
     for waits in [false, true] {
         model(2, move || {
-            let (remote, mut kept) = (zeroed::<Remote>(), Vec::new());
+            let (shard @ (remote, _), mut kept) = (zeroed::<(Remote, Lock<()>)>(), Vec::new());
             let sweep = move |waits| remote.drain(waits, |batch| _ = home::send(batch, None));
-            post(remote, BLOCKS[0]);
-            let (freer, sweeper) = (spawn(|| post(remote, BLOCKS[1])), spawn(move || sweep(waits)));
+            post(shard, BLOCKS[0]);
+            let (freer, sweeper) = (spawn(|| post(shard, BLOCKS[1])), spawn(move || sweep(waits)));
             remote.collect(|mut batch| {
                 kept.extend(batch.pop().map(|it| write_to(it.into_address())))
             });

@@ -39,6 +39,7 @@ pub mod memory {
 
 pub mod bins {
     pub const OUTBOUND_BLOCKS: usize = 256;
+    pub const OUTBOUND_SIZE: usize = 128;
 
     pub fn cap(_: usize, _: usize) -> usize {
         usize::MAX
@@ -88,7 +89,7 @@ pub mod settings {
 }
 
 pub mod registry {
-    pub fn caches() -> impl Iterator<Item = &'static crate::cache::record::Cache> {
+    pub fn caches() -> impl Iterator<Item = &'static crate::cache::record::Cache> + Clone {
         [crate::world::world().cache].into_iter()
     }
 }

@@ -8,6 +8,7 @@ mod fork;
 mod huge_pages;
 mod invariants;
 mod page_sizes;
+mod shards;
 mod workload;
 
 use crate::options::{Config, Helper};

@@ -1,0 +1,135 @@
+//! Chunks that a helper with a CPU of its own has zeroed ahead of `calloc`.
+//!
+//! A worker that has had to write a chunk's zeroes itself orders another of that length, and one that
+//! takes a chunk from the shelf orders the next. Fresh memory is zero anyway, and makes no orders.
+
+use super::stock;
+use crate::pages::want::{Purpose, Want};
+use crate::pages::{Arena, Run, contents};
+use crate::policy::backing::Backing;
+use crate::policy::band::Band;
+use crate::policy::units::{CHUNK_MAX, MIB, PAGE, Pages};
+use crate::process::helper_state::HELPER;
+use crate::process::huge_pages;
+use crate::sys::lock::Lock;
+use core::mem::replace;
+
+/// A smaller block is zeroed in about the time that it takes to wake the helper, and is then in the
+/// worker's own caches.
+const SMALLEST: usize = MIB;
+
+/// Enough for a request with a few tables, on a few threads.
+const PLACES: usize = 8;
+
+enum Place {
+    Empty,
+    Ordered(&'static Arena, Pages),
+    Ready(Run),
+}
+
+pub(super) struct Shelf {
+    places: [Place; PLACES],
+    /// Which place gives way next, if none is empty.
+    turn: usize,
+}
+
+pub(super) static SHELF: Lock<Shelf> =
+    Lock::new(Shelf { places: [const { Place::Empty }; _], turn: 0 });
+
+impl Place {
+    fn chunk(&self) -> Option<&Run> {
+        if let Self::Ready(chunk) = self { Some(chunk) } else { None }
+    }
+
+    fn release(self) {
+        if let Self::Ready(chunk) = self {
+            chunk.release();
+        }
+    }
+}
+
+fn put(place: Place) {
+    let mut shelf = SHELF.lock();
+    let empty = shelf.places.iter().position(|place| matches!(place, Place::Empty));
+    let index = empty.unwrap_or_else(|| {
+        shelf.turn = (shelf.turn + 1) % PLACES;
+        shelf.turn
+    });
+    let before = replace(&mut shelf.places[index], place);
+    drop(shelf);
+    before.release();
+}
+
+fn is_served(want: &Want) -> bool {
+    let is_plain = want.is_packed() && want.align == 1;
+    want.is_zeroed
+        && is_plain
+        && (SMALLEST..=CHUNK_MAX).contains(&want.bytes)
+        && stock::is_dedicated()
+}
+
+/// Takes the chunk of `arena` that fits `want` best, unless it is over twice as long.
+pub(super) fn take(arena: &'static Arena, want: &Want) -> Option<Run> {
+    let mut shelf = is_served(want).then(|| SHELF.lock())?;
+    let fits = |chunk: &&Run| {
+        arena.owns(chunk.region()) && (want.pages.0..=2 * want.pages.0).contains(&chunk.pages().0)
+    };
+    let fitting =
+        shelf.places.iter_mut().filter_map(|it| Some((it.chunk().filter(fits)?.pages(), it)));
+    let (pages, place) = fitting.min_by_key(|(pages, _)| *pages)?;
+    let Place::Ready(mut chunk) = replace(place, Place::Ordered(arena, pages)) else { return None };
+    drop(shelf);
+    chunk.split_off(want.pages).into_iter().for_each(Run::release);
+    HELPER.wake();
+    Some(chunk)
+}
+
+/// Notes that a worker has had to write the zeroes of `want`.
+pub(super) fn order(arena: &'static Arena, want: &Want) {
+    if is_served(want) {
+        put(Place::Ordered(arena, want.pages));
+        HELPER.wake();
+    }
+}
+
+pub fn is_wanted() -> bool {
+    stock::is_dedicated() && SHELF.lock().places.iter().any(|it| matches!(it, Place::Ordered(..)))
+}
+
+/// Sees to one order, and says whether there was any. Only the helper calls this.
+pub fn fill_order() -> bool {
+    let _stocking = stock::STOCKING.lock();
+    let mut shelf = SHELF.lock();
+    let order = shelf.places.iter_mut().find(|place| matches!(place, Place::Ordered(..)));
+    let Some(Place::Ordered(arena, pages)) = order.map(|place| replace(place, Place::Empty)) else {
+        return false;
+    };
+    drop(shelf);
+    let want = Want::new(pages.bytes(), Purpose::Block, Band::NONE);
+    let fresh = || {
+        let grow = || arena.grow(&want, Backing::prefaulted(huge_pages::are_available())).ok();
+        stock::has_room(arena, want.bytes, want.bytes).then(grow)?
+    };
+    if let Some(taken) = arena.take(&want, |_, _| true).or_else(fresh) {
+        contents::clear(&taken.run, Band::NONE, |_, _| true);
+        put(Place::Ready(taken.run));
+    }
+    true
+}
+
+/// Frees the chunks, and drops the orders.
+pub(super) fn release() {
+    if stock::is_dedicated() {
+        let places = replace(&mut SHELF.lock().places, [const { Place::Empty }; _]);
+        places.into_iter().for_each(Place::release);
+    }
+}
+
+/// The bytes of the chunks of `arena`.
+pub fn bytes_of(arena: &Arena) -> usize {
+    let pages = |shelf: &Shelf| {
+        let chunks = shelf.places.iter().filter_map(Place::chunk);
+        chunks.filter(|it| arena.owns(it.region())).map(|it| it.pages().0).sum::<usize>()
+    };
+    if stock::is_dedicated() { pages(&SHELF.lock()) * PAGE } else { 0 }
+}
