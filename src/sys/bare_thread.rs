@@ -87,6 +87,8 @@ impl BareThread {
         }
         let top = memory::pointer::<c_void>(self.stack.load(Relaxed));
         let (pointer, id) = (self.pointer.load(Relaxed), self.running.as_ptr());
+        #[cfg(feature = "internal-counts")]
+        super::observer::tell(super::observer::Event::Calling(libc::SYS_clone, [0; 6]));
         // SAFETY: no thread uses the stack or what lies above it. The id's word is static.
         keeping_errno(|| unsafe {
             top.cast::<(&Self, fn())>().write((self, main));

@@ -59,6 +59,8 @@ pub(super) unsafe fn raw<const N: usize>(
     arguments: [usize; N],
 ) -> Result<usize, Errno> {
     let [a, b, c, d, e, f] = padded(arguments);
+    #[cfg(feature = "internal-counts")]
+    super::observer::tell(super::observer::Event::Calling(number, [a, b, c, d, e, f]));
     let result: isize;
     // SAFETY: the caller vouches for the call, and these are the registers that the kernel uses.
     #[cfg(target_arch = "x86_64")]

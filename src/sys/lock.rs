@@ -4,6 +4,8 @@
 //! interrupted the heap. Other libraries' fork handlers may allocate while ours holds every lock.
 //! That thread is then alone in the heap and between two operations, so it passes through them.
 
+#[cfg(all(feature = "internal-counts", not(test)))]
+use crate::sys::observer::{Event, tell};
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicU32, SPINS, is_forking, this_thread, wait, wake};
 use core::cell::UnsafeCell;
@@ -36,6 +38,8 @@ impl<T> Lock<T> {
     #[inline]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         let taken = self.state.compare_exchange(OPEN, this_thread(), Acquire, Relaxed).is_ok();
+        #[cfg(all(feature = "internal-counts", not(test)))]
+        taken.then(|| tell(Event::Locked));
         taken.then(|| Guard { lock: self, unlocks: true })
     }
 
@@ -50,6 +54,8 @@ impl<T> Lock<T> {
         if is_forking() {
             return false;
         }
+        #[cfg(all(feature = "internal-counts", not(test)))]
+        tell(Event::Waiting);
         let replace = |old, new| self.state.compare_exchange(old, new, Acquire, Relaxed).is_ok();
         for _ in 0..SPINS {
             core::hint::spin_loop();

@@ -23,6 +23,8 @@ pub mod memory;
 pub mod numa;
 #[cfg(any(feature = "internal", feature = "pinned"))]
 pub mod numa_maps;
+#[cfg(feature = "internal-counts")]
+pub mod observer;
 pub mod pagemap;
 #[cfg(feature = "pinned")]
 pub mod pin;
