@@ -23,7 +23,7 @@ $(OUT)/tbb: ../../../capi/examples/pipeline.cpp | $(OUT)
 	$(CXX) -O2 $< -ltbb -o $@
 
 # The sources are those in the crates that the Rust entrants link.
-CRATES := $(shell cargo metadata --all-features --format-version 1 | grep -o '"manifest_path":"[^"]*malloc-sys-[^/]*' | cut -d'"' -f4)
+CRATES := $(shell cargo metadata --quiet --all-features --format-version 1 | grep -o '"manifest_path":"[^"]*malloc-sys-[^/]*' | cut -d'"' -f4)
 crate = $(or $(strip $(foreach path,$(CRATES),$(if $(filter $1-%,$(notdir $(path))),$(path)))),$(error Cargo has no $1))
 MIMALLOC := $(call crate,libmimalloc-sys)
 SNMALLOC := $(call crate,snmalloc-sys)

@@ -22,12 +22,14 @@ pub struct Entrant {
     pub role: Role,
     /// The feature of the `entrant` package that links this allocator.
     pub allocator: &'static str,
+    /// `LAST_CPU` in a value stands for the number of the last CPU that the harness may use.
     pub env: &'static [(&'static str, &'static str)],
 }
 
 pub const OURS: &str = "numaheap";
 pub const RELEASED: &str = "released";
 
+#[rustfmt::skip]
 pub const ENTRANTS: &[Entrant] = &[
     entrant(OURS, Role::Ours),
     entrant(RELEASED, Role::Released),
@@ -54,7 +56,8 @@ pub const ENTRANTS: &[Entrant] = &[
     reference("reserved", OURS, &["chunks"], "-reserved"),
     reference("floor", "glibc", &["chunks", "paced"], "-floor"),
     reference("no-alloc", "glibc", &["cached"], "-no-alloc"),
-    setting("no-helper", &[("NUMAHEAP_HELPER", "off")], &["chunks", "paced"]),
+    setting("dedicated", &[("NUMAHEAP_HELPER", "cpu:LAST_CPU")], &["temporaries", "zeroed-tables", "tides"]),
+    setting("no-helper", &[("NUMAHEAP_HELPER", "off")], &["chunks", "paced", "temporaries", "zeroed-tables", "tides"]),
     setting("no-prefault", &[("NUMAHEAP_PREFAULT", "off")], &["chunks", "untouched"]),
     reference("profiled", "numaheap-profile", PROFILED, ""),
 ];
@@ -135,6 +138,10 @@ pub enum Group {
     Real,
     /// A bare loop, which shows scaling and is left out of the means.
     Scaling,
+    /// A heap that grows and shrinks, for the longest call.
+    Tail,
+    /// A pinned thread that serves requests, with a CPU to spare.
+    Requests,
     /// Memory alone, at a thread count of the workload's own.
     Memory,
     /// The same after a long sleep, so the entrants run side by side, and once.
@@ -150,6 +157,18 @@ impl Group {
     /// Whether the group counts in the geometric means.
     pub fn is_general(self) -> bool {
         matches!(self, Small | Medium | Real)
+    }
+
+    pub fn is_small_or_medium(self) -> bool {
+        matches!(self, Small | Medium)
+    }
+
+    pub fn is_real(self) -> bool {
+        self == Real
+    }
+
+    pub fn is_requests(self) -> bool {
+        self == Requests
     }
 }
 
@@ -183,6 +202,7 @@ pub const WORKLOADS: &[Workload] = &[
     workload("aged",            Small,   1, "an aged, fragmented heap"),
     workload("medium-churn",    Medium,  1, "1–256 KiB replaced at random"),
     workload("json",            Real,    1, "serde_json values"),
+    workload("json-tree",       Real,    1, "one large serde_json tree"),
     workload("syn",             Real,    1, "parsing Rust with syn"),
     workload("regex",           Real,    1, "compiling and running regexes"),
     workload("maps",            Real,    1, "maps of strings"),
@@ -190,6 +210,10 @@ pub const WORKLOADS: &[Workload] = &[
     workload("tokio",           Real,    1, "a key-value service on tokio"),
     workload("arrow",           Real,    1, "Arrow batches"),
     workload("cached",          Scaling, 1, "allocate and free 64 B"),
+    workload("swell",           Tail,    1, "a heap that grows and shrinks"),
+    workload("temporaries",    Requests, 1, "requests with large temporaries"),
+    workload("zeroed-tables",  Requests, 1, "requests that count in a zeroed table"),
+    workload("tides",          Requests, 1, "requests to a cache that grows and shrinks"),
     workload("many-threads",    Memory,  1, "1,000 threads with a few blocks each"),
     workload("small-program",   Memory,  1, "550 KiB held in small blocks"),
     workload("untouched",       Memory,  1, "1,000 × 8 MiB that hold a few bytes each"),
@@ -221,15 +245,30 @@ impl Workload {
         }
     }
 
+    /// Whether it is timed, and makes sense on so many threads.
+    pub fn runs_on(&self, threads: usize) -> bool {
+        self.group.is_timed()
+            && threads >= self.min_threads
+            && (self.group != Requests || threads == 1)
+    }
+
+    /// Whether it makes the 10,000 calls or more that a 99.9th percentile needs.
+    pub fn has_percentile(&self) -> bool {
+        self.group.is_general()
+            || matches!(self.group, Scaling | Tail)
+            || self.name == "chunk-reuse"
+    }
+
     /// More memory than a run on `threads` busy threads needs under a reasonable allocator.
     pub fn bytes_needed(&self, threads: usize) -> usize {
         let mebibytes = match self.name {
             "idle" => 2250,
-            "chunks" | "paced" | "taken-first" | "survivors" => 1280,
+            "chunks" | "paced" | "taken-first" | "survivors" | "tides" => 1280,
             "thin-then-dense" => 3200,
             "regrow" => 768,
             "buffers" => 1152 * threads,
-            "growing" | "aged" | "rayon" => 256 * threads,
+            "growing" | "aged" | "rayon" | "json-tree" => 256 * threads,
+            "swell" => 512 * threads,
             _ => 96 * threads,
         };
         mebibytes << 20
@@ -243,6 +282,8 @@ impl Workload {
             Medium => "medium",
             Real => "real",
             Scaling => "scaling",
+            Tail => "tail",
+            Requests => "requests",
             Memory | Idle => "memory",
         };
         [self.name, group, self.program()]

@@ -5,7 +5,7 @@ use std::fmt::{self, Write};
 
 use crate::catalog::{ENTRANTS, Entrant, OURS, Role, WORKLOADS, peers};
 use crate::report::ratio;
-use crate::results::{Results, Row, Setting};
+use crate::results::{Results, Row, SECONDS, Setting};
 
 const WIDTH: f64 = 920.0;
 const LINE: f64 = 24.0;
@@ -35,9 +35,9 @@ pub fn svg(results: &Results) -> Option<String> {
     let lines: Vec<_> = WORKLOADS
         .iter()
         .filter_map(|w| Some((w.about, results.row(w.name, Some(setting))?)))
-        .filter(|(_, row)| peers().any(|peer| row.has(peer)))
+        .filter(|(_, row)| row.best_peer(peers(), SECONDS).is_some())
         .collect();
-    let ours = lines.iter().filter_map(|(_, r)| r.to_best(OURS, peers()));
+    let ours = lines.iter().filter_map(|(_, r)| r.to_best(OURS, peers(), SECONDS));
     let mut chart =
         Chart { svg: String::new(), first_tick: ours.fold(0.5, f64::min).log2().floor() as i32 };
     chart.draw(results, setting, &lines).ok()?;
@@ -105,11 +105,11 @@ impl Chart {
         self.text(LEFT - 14.0, y + 4.0, r#"text-anchor="end""#, about)?;
         // Backwards, so that numaheap's mark lies on top.
         for entrant in entrants.iter().rev() {
-            if let Some(value) = row.to_best(entrant.name, peers()) {
+            if let Some(value) = row.to_best(entrant.name, peers(), SECONDS) {
                 self.mark(entrant, self.x(value), y)?;
             }
         }
-        let Some(ours) = row.to_best(OURS, peers()) else {
+        let Some(ours) = row.to_best(OURS, peers(), SECONDS) else {
             return Ok(());
         };
         let style = r#"text-anchor="end" font-weight="bold""#;

@@ -14,7 +14,7 @@ pub const TIME_LIMIT: u32 = 60;
 
 /// The error of a job that a signal ended: it crashed, or was stopped at the time limit.
 #[derive(Debug)]
-pub struct Killed(String, ExitStatus);
+pub struct Killed(pub String, pub ExitStatus);
 
 impl fmt::Display for Killed {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

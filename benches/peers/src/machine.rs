@@ -8,6 +8,12 @@ pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 
+/// The highest number among the CPUs that this process may use.
+pub fn last_cpu() -> String {
+    let cpus = field("/proc/self/status", "Cpus_allowed_list").unwrap_or_default();
+    cpus.rsplit([',', '-']).next().unwrap_or_default().into()
+}
+
 /// Bytes that the benchmark may use at once: nine tenths of what the kernel calls available.
 pub fn spare_memory() -> Result<usize> {
     let available = field("/proc/meminfo", "MemAvailable").context("cannot read /proc/meminfo")?;

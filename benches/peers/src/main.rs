@@ -1,13 +1,15 @@
 //! The peers' benchmark: the same workloads on numaheap and on other allocators.
 //!
 //! The [`options`] choose entrants and workloads from the [`catalog`]. The [`plan`] pairs them into
-//! contests, has their [`programs`] built, and runs each [`job`] in a process of its own. The
-//! [`results`] keep every sample; the [`report`], its [`targets`] and the [`chart`] follow from them.
+//! contests, has their [`programs`] built, and runs each [`job`] in a process of its own, in
+//! [`turns`]. The [`results`] keep every sample; the [`report`], its [`targets`] and the [`chart`]
+//! follow from them. [`preloaded`] is the same for C programs, and [`manual`] is a fixed set of both.
 
 mod catalog;
 mod chart;
 mod job;
 mod machine;
+mod manual;
 mod options;
 mod plan;
 mod preloaded;
@@ -16,33 +18,59 @@ mod report;
 mod results;
 mod table;
 mod targets;
+mod turns;
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use clap::{Parser, ValueEnum};
 
-use options::{Options, Part};
-use plan::{Contest, Rounds};
+use manual::Part;
+use options::{Command, Options};
 use results::Results;
 
 fn main() -> ExitCode {
-    match run(&Options::read()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
+    let options = Options::parse();
+    let result = match (&options.command, &options.manual) {
+        (Some(Command::Preloaded(options)), _) => run_preloaded(options),
+        (Some(Command::Publish), _) => manual::publish().and_then(|page| print(&page)),
+        (None, Some(parts)) => run_manual(parts, &options),
+        (None, None) => run(&options),
+    };
+    result
+        .inspect_err(|error| eprintln!("error: {error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run_preloaded(options: &options::Preloaded) -> Result<()> {
+    if !options.no_build {
+        preloaded::build()?;
     }
+    let rounds = turns::Rounds { most: options.runs.get(), budget: None };
+    print(&report::page(&[preloaded::section(&preloaded::run(&options.workloads, rounds)?)]))
+}
+
+/// Publishes after each part, so that a run that is cut short loses only the part that it was in.
+fn run_manual(parts: &[Part], options: &Options) -> Result<()> {
+    let parts = if parts.is_empty() { Part::value_variants() } else { parts };
+    if !options.no_build {
+        parts.iter().try_for_each(|part| part.build())?;
+    }
+    if options.build_only {
+        return Ok(());
+    }
+    let mut page = String::new();
+    for part in parts {
+        part.run(options.runs.map(usize::from))?;
+        page = manual::publish()?;
+    }
+    print(&page)
 }
 
 fn run(options: &Options) -> Result<()> {
-    if let Some(Part::Preloaded(options)) = &options.part {
-        return preloaded::run(options);
-    }
     // Better to hear of a mistyped folder now than after the run.
     for path in [&options.json, &options.markdown, &options.svg] {
         let folder = path.as_ref().map(|path| path.with_file_name("."));
@@ -51,54 +79,34 @@ fn run(options: &Options) -> Result<()> {
         }
     }
     let results = match &options.from {
-        Some(path) => read(path).with_context(|| format!("cannot read {}", path.display()))?,
+        Some(path) => Results::read(path)?,
         None => {
             let contests = options.contests()?;
             if !options.no_build {
-                build(&contests)?;
+                plan::build(&contests)?;
             }
             if options.build_only {
                 return Ok(());
             }
-            measure(&contests, options.rounds())?
+            plan::run(&contests, options.rounds())?
         }
     };
-    let markdown = report::markdown(&results);
-    let printed = io::stdout().write_all(markdown.as_bytes());
+    let page = report::page(&[report::section(&results)]);
+    let printed = print(&page);
     if let Some(path) = &options.json {
-        write(path, serde_json::to_string(&results)? + "\n")?;
+        results.write(path)?;
     }
     if let Some(path) = &options.markdown {
-        write(path, markdown)?;
+        write(path, page)?;
     }
     if let Some(path) = &options.svg {
-        let svg = chart::svg(&results).context("no chart: no peer was timed")?;
-        write(path, svg)?;
+        write(path, chart::svg(&results).context("no chart: no peer was timed")?)?;
     }
-    Ok(printed?)
+    printed
 }
 
-fn build(contests: &[Contest]) -> Result<()> {
-    let programs: BTreeSet<_> = contests.iter().flat_map(Contest::programs).collect();
-    for program in programs {
-        eprintln!("building {}", program.path().display());
-        program.build()?;
-    }
-    Ok(())
-}
-
-fn measure(contests: &[Contest], rounds: Rounds) -> Result<Results> {
-    let mut rows = Vec::new();
-    for (index, contest) in contests.iter().enumerate() {
-        eprintln!("[{}/{}] {}", index + 1, contests.len(), contest.title());
-        rows.push(contest.run(rounds)?);
-    }
-    let Rounds { most: runs, budget } = rounds;
-    Ok(Results { machine: machine::describe(), cores: machine::cores(), runs, budget, rows })
-}
-
-fn read(path: &Path) -> Result<Results> {
-    Ok(serde_json::from_slice(&fs::read(path)?)?)
+fn print(text: &str) -> Result<()> {
+    Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
 fn write(path: &Path, text: String) -> Result<()> {

@@ -2,16 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use clap::builder::PossibleValuesParser;
 use clap::{Parser, ValueEnum};
 
 use crate::catalog::{ENTRANTS, WORKLOADS};
-use crate::machine;
-use crate::plan::{self, Contest, Rounds};
-use crate::programs::{Lto, ROOT};
+use crate::manual::Part;
+use crate::plan::{self, Contest, Pass};
+use crate::programs::Lto;
 use crate::results::Setting;
+use crate::turns::Rounds;
+use crate::{machine, preloaded};
 
 /// Threads for each core when the machine is oversubscribed.
 const OVERSUBSCRIPTION: usize = 4;
@@ -19,19 +22,17 @@ const OVERSUBSCRIPTION: usize = 4;
 /// Beyond this, the workloads' shares of work are too small to mean anything.
 const MAX_THREADS: usize = 4096;
 
-/// With these the manual's set takes about ten minutes on two cores.
-const MANUAL_ROUNDS: Rounds = Rounds { most: 5, budget: Some(1.0) };
-
 /// Builds a program for each allocator, runs the workloads on them in turns, and prints the results.
 /// Lists are separated by commas.
 #[derive(Parser)]
 #[command(after_help = listing(), args_conflicts_with_subcommands = true)]
 pub struct Options {
     #[command(subcommand)]
-    pub part: Option<Part>,
-    /// Run the manual's fixed set, and write docs/results.md, docs/benchmarks.svg and target/results.json
-    #[arg(long, conflicts_with_all = ["workloads", "entrants", "skip", "threads", "runs", "lto", "latency", "json", "markdown", "svg"])]
-    manual: bool,
+    pub command: Option<Command>,
+    /// Run the manual's fixed set and publish it, or only these parts: large, general, memory, tail, helper, preloaded, counts
+    #[arg(long, value_name = "PARTS", num_args = 0.., value_delimiter = ',', value_parser = part)]
+    #[arg(conflicts_with_all = ["workloads", "entrants", "skip", "threads", "budget", "lto", "latency", "from", "json", "markdown", "svg"])]
+    pub manual: Option<Vec<Part>>,
     /// Workloads or groups of them [default: all]
     #[arg(short, long, value_delimiter = ',', value_parser = word)]
     workloads: Vec<String>,
@@ -44,13 +45,16 @@ pub struct Options {
     /// Thread counts: numbers, `all` (one for each core) or `over` (four for each core)
     #[arg(short, long, value_delimiter = ',', value_parser = threads, default_value = "1,all,over")]
     threads: Vec<usize>,
-    /// Runs of each entrant on each workload
-    #[arg(short, long, default_value = "5")]
-    runs: NonZeroUsize,
+    /// Runs of each entrant on each workload [default: 5, or what suits a part of the manual]
+    #[arg(short, long)]
+    pub runs: Option<NonZeroUsize>,
+    /// Stop running a peer once it has had this long on a workload
+    #[arg(long, value_name = "SECONDS")]
+    budget: Option<u32>,
     /// Link-time optimisation: `off`, `fat` or both
     #[arg(short, long, value_delimiter = ',', value_parser = lto, default_value = "off")]
     lto: Vec<Lto>,
-    /// Add a pass that measures the p99.9 latency of a call
+    /// Add a pass that measures the slowest calls
     #[arg(long)]
     latency: bool,
     /// Build the programs into target/entrants, and stop
@@ -60,7 +64,7 @@ pub struct Options {
     #[arg(long)]
     pub no_build: bool,
     /// Run nothing, and report all that --json wrote to this file
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["workloads", "entrants", "skip", "threads", "runs", "lto", "latency"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["workloads", "entrants", "skip", "threads", "runs", "budget", "lto", "latency"])]
     pub from: Option<PathBuf>,
     /// Write every sample
     #[arg(long, value_name = "FILE")]
@@ -74,33 +78,34 @@ pub struct Options {
 }
 
 #[derive(clap::Subcommand)]
-pub enum Part {
-    /// Run C, C++ and Python programs on libnumaheap.so and on Debian's allocators instead
-    Preloaded(crate::preloaded::Options),
+pub enum Command {
+    /// Run C, C++ and Python programs on libnumaheap.so and on the peers' libraries instead
+    Preloaded(Preloaded),
+    /// Run nothing, and write docs/results.md and docs/benchmarks.svg from the manual's samples
+    Publish,
+}
+
+#[derive(clap::Args)]
+pub struct Preloaded {
+    /// Workloads, separated by commas [default: all]
+    #[arg(short, long, value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = PossibleValuesParser::new(preloaded::WORKLOADS.iter().map(|it| it.name)))]
+    pub workloads: Vec<String>,
+    /// Runs of each allocator on each workload
+    #[arg(short, long, default_value = "9")]
+    pub runs: NonZeroUsize,
+    /// Run the libraries and the programs as they were last built
+    #[arg(long)]
+    pub no_build: bool,
 }
 
 impl Options {
-    /// The command line, with the files that `--manual` stands for.
-    pub fn read() -> Self {
-        let mut options = Self::parse();
-        if options.manual {
-            let file = |path| Some(Path::new(ROOT).join(path));
-            options.json = file("target/results.json");
-            options.markdown = file("../../docs/results.md");
-            options.svg = file("../../docs/benchmarks.svg");
-        }
-        options
-    }
-
     pub fn rounds(&self) -> Rounds {
-        if self.manual { MANUAL_ROUNDS } else { Rounds { most: self.runs.get(), budget: None } }
+        Rounds { most: self.runs.map_or(5, usize::from), budget: self.budget.map(f64::from) }
     }
 
     /// What these options ask to be run.
     pub fn contests(&self) -> Result<Vec<Contest>> {
-        if self.manual {
-            return Ok(plan::for_the_manual());
-        }
         let workload_tags = BTreeSet::from_iter(WORKLOADS.iter().flat_map(|w| w.tags()));
         let entrant_tags = BTreeSet::from_iter(ENTRANTS.iter().flat_map(|e| e.tags()));
         check("--workloads", &self.workloads, &workload_tags)?;
@@ -118,11 +123,14 @@ impl Options {
         let at = |lto| self.threads.iter().map(move |&threads| Setting { lto, threads });
         let settings = self.lto.iter().copied().flat_map(at).collect();
 
-        let contests = plan::contests(&workloads, &entrants, &settings, self.latency);
+        let mut contests = plan::contests(&workloads, &entrants, &settings, Pass::Whole);
+        if self.latency {
+            contests.extend(plan::contests(&workloads, &entrants, &settings, Pass::Calls));
+        }
         ensure!(
             !contests.is_empty(),
-            "nothing to run: some workloads need two threads, and tuned peers and references run \
-             only a few workloads (see --help)"
+            "nothing to run: some workloads need two threads or just one, and tuned peers and \
+             references run only a few workloads (see --help)"
         );
         Ok(contests)
     }
@@ -141,6 +149,11 @@ fn check(option: &str, words: &[String], known: &BTreeSet<&str>) -> Result<()> {
 
 fn word(text: &str) -> Result<String, String> {
     Ok(text.trim().to_lowercase().replace('_', "-"))
+}
+
+fn part(text: &str) -> Result<Part, String> {
+    let names = Vec::from_iter(Part::value_variants().iter().map(Part::to_string));
+    Part::from_str(text.trim(), true).map_err(|_| format!("expected {}", names.join(", ")))
 }
 
 fn lto(text: &str) -> Result<Lto, String> {
@@ -165,7 +178,7 @@ fn listing() -> String {
             1 => String::new(),
             count => format!(" (from {count} threads)"),
         };
-        text += &format!("  {name:17}{group:9}{}{needs}\n", workload.about);
+        text += &format!("  {name:17}{group:10}{}{needs}\n", workload.about);
     }
     text += "\nEntrants, with their groups and workloads:\n";
     for entrant in ENTRANTS {
@@ -207,12 +220,12 @@ mod tests {
     }
 
     #[test]
-    fn the_manual_has_every_workload() {
-        let titles = titles(&["--manual"]).unwrap();
-        for workload in WORKLOADS.iter().filter(|w| w.min_threads <= machine::cores()) {
-            let named = |title: &String| title.split(',').next() == Some(workload.name);
-            assert!(titles.iter().any(named), "{}", workload.name);
-        }
+    fn single_calls_are_timed_where_there_are_enough() {
+        let titles = titles(&["-w", "chunks,trees", "-t", "1", "--latency"]).unwrap();
+        assert_eq!(
+            titles,
+            ["chunks, 1 thread", "trees, 1 thread", "trees, 1 thread, single calls"]
+        );
     }
 
     #[test]

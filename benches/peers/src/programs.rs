@@ -45,7 +45,9 @@ impl Program {
         let lto = if self.lto == Lto::Fat { "-lto" } else { "" };
         let latency = if self.latency { "-latency" } else { "" };
         let name = format!("{}-{}{lto}{latency}", self.allocator, self.binary);
-        Path::new(ROOT).join("target/entrants").join(name)
+        // Beside the harness's own folder, so that the two can be carried to another machine.
+        let harness = env::current_exe().expect("/proc is mounted");
+        harness.ancestors().nth(2).unwrap_or(&harness).join("entrants").join(name)
     }
 
     /// Brings the program up to date. Cargo keeps each set of features and flags apart, so this is
@@ -86,13 +88,19 @@ impl Program {
             ]),
             _ => &mut cargo,
         };
-        let status = cargo.status().context("cannot start cargo")?;
-        ensure!(status.success(), "cannot build {}", path.display());
+        run(&mut cargo)?;
         let built = Path::new(ROOT).join("target/release").join(self.binary);
         fs::create_dir_all(path.with_file_name(""))?;
         fs::copy(built, &path).with_context(|| format!("cannot write {}", path.display()))?;
         Ok(())
     }
+}
+
+/// Runs a step of a build.
+pub fn run(command: &mut Command) -> Result<()> {
+    let status = command.status().with_context(|| format!("cannot start {command:?}"))?;
+    ensure!(status.success(), "{command:?} failed");
+    Ok(())
 }
 
 /// Unpacks the released crate from the repository's history, and returns its folder.

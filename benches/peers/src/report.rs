@@ -1,27 +1,47 @@
-//! What a run prints: one table of figures, and a verdict on each target.
+//! What a run prints: its figures, and a verdict on each target.
 
-use crate::catalog::{ENTRANTS, Entrant, Group, OURS, Role, peers};
+use crate::catalog::{ENTRANTS, Entrant, Group, Role, peers};
 use crate::results::*;
 use crate::table::Table;
-use crate::targets::{TARGETS, Target};
+use crate::targets::{self, Verdict};
 
-/// The whole report, as Markdown.
-pub fn markdown(results: &Results) -> String {
-    let Results { machine, runs, .. } = results;
-    let budget = results.budget.map(|seconds| {
-        format!("\nAn entrant other than numaheap stops once it has run twice and for {seconds} s.")
-    });
+/// A part of the page of results.
+pub struct Section {
+    pub text: String,
+    pub verdicts: Vec<Verdict>,
+}
+
+/// The whole page, as Markdown.
+pub fn page(sections: &[Section]) -> String {
+    let list = |(title, is_met)| {
+        let verdicts = sections.iter().flat_map(|section| &section.verdicts);
+        let verdicts = verdicts.filter(|verdict| verdict.is_met == is_met);
+        let lines: String = verdicts.map(|verdict| format!("- {}\n", verdict.text)).collect();
+        if lines.is_empty() { lines } else { format!("\n## {title}\n\n{lines}") }
+    };
     format!(
         "# Results\n\n\
-         Written by [the harness](../benches/peers/README.md), on {machine}.\n\n\
-         Medians over {runs} interleaved rounds, with ratios taken within each; ± is half the interquartile range.{}\n\
-         Lower is better, but for the share in huge pages. `released` is numaheap's last release.\n\
-         {}\n{}{}",
-        budget.unwrap_or_default(),
+         Written by [the harness](../benches/peers/README.md). Figures are medians over interleaved rounds, with ratios\n\
+         taken within each; ± is half the interquartile range. Lower is better, but for the share in huge pages.\n{}{}",
+        String::from_iter(sections.iter().map(|section| format!("\n{}", section.text))),
+        [("Targets missed", false), ("Targets met", true)].map(list).concat(),
+    )
+}
+
+/// Where a run took place, and how long it was.
+pub fn circumstances(Results { machine, runs, .. }: &Results) -> String {
+    format!("On {machine}. Rounds: up to {runs}.")
+}
+
+/// The section on Rust programs.
+pub fn section(results: &Results) -> Section {
+    let text = format!(
+        "## Rust programs\n\n{} `released` is numaheap's last release.\n{}\n{}",
+        circumstances(results),
         absent_peers(results),
         table(results).map(|table| table.to_string()).unwrap_or_default(),
-        verdicts(results),
-    )
+    );
+    Section { text, verdicts: targets::verdicts(results) }
 }
 
 /// Warns that "the best peer" is the best of fewer than all.
@@ -43,13 +63,22 @@ const PLAIN: &[Plain] = &[
     ("threads", THREADS, count, |row| row.workload == "small-program"),
     ("share in huge pages", HUGE_SHARE, ratio, |_| true),
     ("page faults", FAULTS, count, |row| row.is_in(|g| g == Group::Large)),
-    ("p99.9 of a call", P999, duration, |_| true),
 ];
+
+/// The times that have a best peer of their own, by label and name.
+const TAILS: &[(&str, &str)] =
+    &[("p99.9 of a call", P999), ("longest call", LONGEST), ("p99.9 of a request", REQUEST_P999)];
 
 fn table(results: &Results) -> Option<Table> {
     let mut rows = Vec::from_iter(results.rows.iter().map(times));
     for setting in results.settings() {
         rows.extend(means(results, setting));
+    }
+    for &(label, figure) in TAILS {
+        rows.extend(results.rows.iter().map(|row| {
+            let best = row.best_peer(peers(), figure).unwrap_or_default();
+            line(label, &row.title(), best, |entrant| row.get(entrant, figure).map(duration))
+        }));
     }
     for &(label, figure, show, wanted) in PLAIN {
         let medians = |row: &Row| line(label, &row.title(), "", |e| row.get(e, figure).map(show));
@@ -57,7 +86,7 @@ fn table(results: &Results) -> Option<Table> {
     }
     let mut header = line("figure", "workload", "best peer", |name| Some(name.into()));
     *header.last_mut()? = "references".into();
-    Table { title: "Figures".into(), header, rows }.pruned(2)
+    Table { header, rows }.pruned(2)
 }
 
 /// A line of the table: its labels, a cell for each allocator, and one for all the references.
@@ -71,15 +100,21 @@ fn line(label: &str, work: &str, best: &str, cell: impl Fn(&str) -> Option<Strin
 }
 
 fn times(row: &Row) -> Vec<String> {
-    // Without numaheap, the peer that glibc finds hardest to beat is as good a yardstick.
-    let best = [OURS, "glibc"].into_iter().find_map(|entrant| row.best_peer(entrant, peers()));
-    let best = best.and_then(|peer| Some(format!("{peer}, {}", duration(row.get(peer, SECONDS)?))));
-    if peers().all(|peer| !row.has(peer)) {
-        return line("time", &row.title(), "", |entrant| time(row, entrant));
-    }
-    line("time / the best peer's", &row.title(), &best.unwrap_or_default(), |entrant| {
-        with_spread(&row.ratios(entrant, row.best_peer(entrant, peers())?, SECONDS)?, ratio)
-    })
+    let Some(best) = row.best_peer(peers(), SECONDS) else {
+        let time = |entrant: &str| with_spread(row.samples(entrant, SECONDS)?, duration);
+        return line("time", &row.title(), "", time);
+    };
+    line(TO_BEST, &row.title(), &with_time(row, best), |entrant| time_over(row, entrant, best))
+}
+
+pub const TO_BEST: &str = "time / the best peer's";
+
+pub fn with_time(row: &Row, entrant: &str) -> String {
+    format!("{entrant}, {}", row.get(entrant, SECONDS).map(duration).unwrap_or_default())
+}
+
+pub fn time_over(row: &Row, entrant: &str, other: &str) -> Option<String> {
+    with_spread(&row.ratios(entrant, other, SECONDS)?, ratio)
 }
 
 fn means(results: &Results, setting: Setting) -> Vec<Vec<String>> {
@@ -88,40 +123,18 @@ fn means(results: &Results, setting: Setting) -> Vec<Vec<String>> {
         let work = format!("{work} ({}), {setting}", rows.len());
         line(label, &work, "", |name| geometric_mean(&rows, |row| figure(row, name)).map(ratio))
     };
-    let synthetic: fn(Group) -> bool = |group| matches!(group, Group::Small | Group::Medium);
-    let groups = [("small and medium", synthetic), ("real crates", |group| group == Group::Real)];
+    let synthetic: fn(Group) -> bool = Group::is_small_or_medium;
+    let groups = [("small and medium", synthetic), ("real crates", Group::is_real)];
     let lines = groups.into_iter().flat_map(|(work, groups)| {
         [
-            mean("mean time / the best peer's", work, groups, |r, e| r.to_best(e, peers())),
+            mean("mean time / the best peer's", work, groups, |r, e| {
+                r.to_best(e, peers(), SECONDS)
+            }),
             mean("mean time / mimalloc's", work, groups, |r, e| r.ratio(e, "mimalloc", SECONDS)),
             mean("mean peak / mimalloc's", work, groups, |r, e| r.ratio(e, "mimalloc", PEAK)),
         ]
     });
     lines.collect()
-}
-
-/// A line for each target at each setting where it was measured, the misses first.
-fn verdicts(results: &Results) -> String {
-    let settings = Vec::from_iter(results.settings().into_iter().map(Some).chain([None]));
-    let verdict = |Target { what, limit, figure }: &Target, setting: Option<Setting>| {
-        let (value, blamed) = figure.at(results, setting)?;
-        let blamed = blamed.map(|name| format!(" on `{name}`")).unwrap_or_default();
-        let setting = setting.map(|setting| format!(" ({setting})")).unwrap_or_default();
-        let decimals = if value.fract() == 0.0 { 0 } else { 3 };
-        let line = format!("- {what}{setting}: {value:.decimals$}{blamed}, for {limit}\n");
-        Some((limit.allows(value), line))
-    };
-    let all = TARGETS.iter().flat_map(|t| settings.iter().filter_map(move |&s| verdict(t, s)));
-    let all = Vec::from_iter(all);
-    let list = |(title, met)| {
-        let lines: String = all.iter().filter(|v| v.0 == met).map(|v| v.1.as_str()).collect();
-        if lines.is_empty() { lines } else { format!("\n## {title}\n\n{lines}") }
-    };
-    [("Targets missed", false), ("Targets met", true)].map(list).concat()
-}
-
-pub fn time(row: &Row, entrant: &str) -> Option<String> {
-    with_spread(row.samples(entrant, SECONDS)?, duration)
 }
 
 /// The median of `values`, and half their interquartile range if there is any.
@@ -162,13 +175,14 @@ pub fn duration(seconds: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::catalog::OURS;
     use crate::results::tests::{results, row};
 
     #[test]
     fn a_report_has_one_table_and_sorts_its_verdicts() {
         let times = [(OURS, 1.0), ("released", 0.5), ("glibc", 8.0), ("mimalloc", 2.0)];
-        let report =
-            markdown(&results(vec![row("chunks", &[&times[..], &[("floor", 0.25)]].concat())]));
+        let row = row("chunks", &[&times[..], &[("floor", 0.25)]].concat());
+        let report = page(&[section(&results(vec![row]))]);
         let cells = |line: &str| Vec::from_iter(line.split('|').map(str::trim)).join("|");
         let table = Vec::from_iter(report.lines().filter(|line| line.starts_with('|')).map(cells));
         assert_eq!(table.len(), 3, "{report}");

@@ -1,11 +1,14 @@
 //! Every sample of a run, and the statistics drawn from them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
+use std::path::Path;
+use std::{fmt, fs};
 
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::{Group, WORKLOADS, Workload};
+use crate::catalog::{Group, OURS, WORKLOADS, Workload};
+use crate::machine;
 use crate::programs::Lto;
 
 // The figures that entrants report.
@@ -14,6 +17,8 @@ pub const FAULTS: &str = "faults";
 pub const FILL_FAULTS: &str = "fill_faults";
 pub const WORKER_FAULTS: &str = "worker_faults";
 pub const P999: &str = "p999_seconds";
+pub const LONGEST: &str = "longest_seconds";
+pub const REQUEST_P999: &str = "request_p999_seconds";
 pub const PEAK: &str = "peak_bytes";
 pub const RESIDENT: &str = "resident_bytes";
 pub const ANONYMOUS: &str = "anonymous_bytes";
@@ -26,9 +31,8 @@ pub const MIB: f64 = (1 << 20) as f64;
 pub struct Results {
     pub machine: String,
     pub cores: usize,
+    /// The most rounds that a contest had.
     pub runs: usize,
-    /// The seconds that limited the rounds of slow entrants.
-    pub budget: Option<f64>,
     pub rows: Vec<Row>,
 }
 
@@ -57,6 +61,41 @@ pub struct Row {
 }
 
 impl Results {
+    /// Of a run on this machine.
+    pub fn new(rows: Vec<Row>, runs: usize) -> Self {
+        Self { machine: machine::describe(), cores: machine::cores(), runs, rows }
+    }
+
+    /// With those of another run, which measured other workloads or other figures.
+    pub fn and(mut self, other: Self) -> Self {
+        if !self.machine.split("; ").any(|machine| machine == other.machine) {
+            self.machine += &format!("; {}", other.machine);
+        }
+        self.runs = self.runs.max(other.runs);
+        other.rows.into_iter().for_each(|row| self.add(row));
+        self
+    }
+
+    /// Adds a row, or its figures to those of the same workload and setting.
+    pub fn add(&mut self, row: Row) {
+        let Some(same) = self.rows.iter_mut().find(|it| it.title() == row.title()) else {
+            return self.rows.push(row);
+        };
+        for (entrant, figures) in row.samples {
+            same.samples.entry(entrant).or_default().extend(figures);
+        }
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn write(&self, path: &Path) -> Result<()> {
+        let text = serde_json::to_string(self)? + "\n";
+        fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
+    }
+
     pub fn settings(&self) -> BTreeSet<Setting> {
         self.rows.iter().filter_map(|row| row.setting).collect()
     }
@@ -130,21 +169,27 @@ impl Row {
         quantile(&self.paired([entrant, other], figure, |ours, theirs| ours - theirs)?, 0.5)
     }
 
-    /// An entrant's best peer: the one beside which its time is worst, round by round.
-    pub fn best_peer<'a>(
-        &self,
-        entrant: &str,
-        peers: impl Iterator<Item = &'a str>,
-    ) -> Option<&'a str> {
-        let ratios = peers.filter_map(|peer| Some((peer, self.ratio(entrant, peer, SECONDS)?)));
+    /// The best peer at a figure: the one beside which numaheap does worst, round by round. In a run
+    /// without numaheap, the first peer stands in for it.
+    pub fn best_peer(&self, peers: impl Peers, figure: &str) -> Option<&'static str> {
+        let peers = Vec::from_iter(peers);
+        let judged =
+            [OURS].iter().chain(&peers).find(|name| self.samples(name, figure).is_some())?;
+        let ratios =
+            peers.iter().filter_map(|&peer| Some((peer, self.ratio(judged, peer, figure)?)));
         Some(ratios.max_by(|a, b| a.1.total_cmp(&b.1))?.0)
     }
 
-    /// An entrant's time over that peer's.
-    pub fn to_best<'a>(&self, entrant: &str, peers: impl Iterator<Item = &'a str>) -> Option<f64> {
-        self.ratio(entrant, self.best_peer(entrant, peers)?, SECONDS)
+    /// An entrant's figure over that peer's.
+    pub fn to_best(&self, entrant: &str, peers: impl Peers, figure: &str) -> Option<f64> {
+        self.ratio(entrant, self.best_peer(peers, figure)?, figure)
     }
 }
+
+/// The names of the allocators among which the best is sought.
+pub trait Peers: Iterator<Item = &'static str> {}
+
+impl<T: Iterator<Item = &'static str>> Peers for T {}
 
 /// A workload's name with its setting.
 pub fn title(workload: &str, setting: Option<Setting>) -> String {
@@ -160,11 +205,11 @@ pub fn quantile(values: &[f64], q: f64) -> Option<f64> {
     Some(below + (above - below) * position.fract())
 }
 
-/// The geometric mean of a ratio over rows, provided that every row has it.
+/// The geometric mean of a ratio over rows, provided that there are several and each has it.
 pub fn geometric_mean(rows: &[&Row], ratio: impl Fn(&Row) -> Option<f64>) -> Option<f64> {
     let logarithms = rows.iter().map(|row| ratio(row).map(f64::ln));
     let sum: f64 = logarithms.sum::<Option<_>>()?;
-    (!rows.is_empty()).then(|| (sum / rows.len() as f64).exp())
+    (rows.len() > 1).then(|| (sum / rows.len() as f64).exp())
 }
 
 #[cfg(test)]
@@ -183,7 +228,7 @@ pub mod tests {
     }
 
     pub fn results(rows: Vec<Row>) -> Results {
-        Results { machine: String::new(), cores: 2, runs: 1, budget: None, rows }
+        Results { machine: String::new(), cores: 2, runs: 1, rows }
     }
 
     #[test]
@@ -198,14 +243,14 @@ pub mod tests {
         let rivals = [("glibc", 8.0), ("jemalloc-tuned", 4.0)];
         let others = [("numaheap", 2.0), ("floor", 1.0), ("released", 1.0)];
         let row = row("chunks", &[&rivals[..], &others].concat());
-        assert_eq!(row.to_best("numaheap", peers()), Some(0.5));
+        assert_eq!(row.to_best("numaheap", peers(), SECONDS), Some(0.5));
     }
 
     #[test]
     fn a_slow_spell_that_starts_within_a_round_does_not_sway_a_ratio() {
         let rounds = [(1.0, 2.0), (3.0, 2.0), (3.0, 6.0)];
         let times = rounds.map(|(ours, theirs)| [("numaheap", ours), ("glibc", theirs)]);
-        assert_eq!(row("json", &times.concat()).to_best("numaheap", peers()), Some(0.5));
+        assert_eq!(row("json", &times.concat()).to_best("numaheap", peers(), SECONDS), Some(0.5));
     }
 
     #[test]
@@ -214,7 +259,19 @@ pub mod tests {
         let times = rounds.map(|(a, b, c)| [("numaheap", a), ("glibc", b), ("mimalloc", c)]);
         let row = row("json", &times.concat());
         assert!(row.get("mimalloc", SECONDS) < row.get("glibc", SECONDS));
-        assert_eq!(row.best_peer("numaheap", peers()), Some("glibc"));
+        assert_eq!(row.best_peer(peers(), SECONDS), Some("glibc"));
+        assert_eq!(row.to_best("glibc", peers(), SECONDS), Some(1.0));
+    }
+
+    #[test]
+    fn parts_join_without_losing_a_figure() {
+        let mut tail = Row::new("trees", Some(SETTING));
+        tail.add("glibc", [(P999.into(), 2.0)]);
+        let times = results(vec![row("trees", &[("glibc", 1.0)])]);
+        let all = times.and(results(vec![tail, row("aged", &[("glibc", 3.0)])]));
+        let get = |workload, figure| all.row(workload, Some(SETTING))?.get("glibc", figure);
+        let figures = [get("trees", SECONDS), get("trees", P999), get("aged", SECONDS)];
+        assert_eq!(figures, [1.0, 2.0, 3.0].map(Some));
     }
 
     #[test]
@@ -225,6 +282,6 @@ pub mod tests {
         let ratio = |row: &Row| row.ratio("numaheap", "mimalloc", SECONDS);
         assert_eq!(geometric_mean(&[&a, &b], ratio), Some(2.0));
         assert_eq!(geometric_mean(&[&a, &b, &c], ratio), None);
-        assert_eq!(geometric_mean(&[], ratio), None);
+        assert_eq!(geometric_mean(&[&a], ratio), None);
     }
 }

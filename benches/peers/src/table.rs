@@ -3,7 +3,6 @@
 use std::fmt;
 
 pub struct Table {
-    pub title: String,
     pub header: Vec<String>,
     /// Each starts with its label. An empty cell was not measured.
     pub rows: Vec<Vec<String>>,
@@ -29,7 +28,6 @@ impl fmt::Display for Table {
         let lines = || [&self.header].into_iter().chain(&self.rows);
         let width = |column: usize| lines().map(|line| line[column].chars().count()).max();
         let widths: Vec<usize> = (0..self.header.len()).filter_map(width).collect();
-        writeln!(f, "## {}\n", self.title)?;
         for (index, line) in lines().enumerate() {
             write!(f, "| {:1$} |", line[0], widths[0])?;
             for (cell, width) in line.iter().zip(&widths).skip(1) {

@@ -5,10 +5,10 @@ use std::fmt;
 use crate::catalog::{Group, OURS, RELEASED, default_peers, peers};
 use crate::results::*;
 
-pub struct Target {
-    pub what: &'static str,
-    pub limit: Limit,
-    pub figure: Figure,
+struct Target {
+    what: &'static str,
+    limit: Limit,
+    figure: Figure,
 }
 
 #[derive(Clone, Copy)]
@@ -39,11 +39,11 @@ impl fmt::Display for Limit {
     }
 }
 
-type OfRow = fn(&Row) -> Option<f64>;
+pub type OfRow = fn(&Row) -> Option<f64>;
 
 /// How a target's figure follows from the results.
 #[derive(Clone, Copy)]
-pub enum Figure {
+enum Figure {
     /// From one timed workload.
     Of(&'static str, OfRow),
     /// From one timed workload, run on at least 16 threads with a core for each.
@@ -58,6 +58,8 @@ pub enum Figure {
     Heavy(OfRow),
     /// The highest over groups of workloads.
     Worst(fn(Group) -> bool, OfRow),
+    /// The lowest over groups of workloads.
+    Best(fn(Group) -> bool, OfRow),
     /// How much more an operation of this workload slows, from one thread to several with a core
     /// each, than the loop that does not allocate.
     Scaling(&'static str),
@@ -76,10 +78,10 @@ const NEAR_GLIBC: Limit = AtMost(48.0);
 const MOSTLY: Limit = AtLeast(0.5);
 
 #[rustfmt::skip]
-pub const TARGETS: &[Target] = &[
+const TARGETS: &[Target] = &[
     target("chunks: speed-up over glibc", AtLeast(5.0), Of("chunks", |r| r.ratio("glibc", OURS, SECONDS))),
     target("chunks: time / the best peer's", LEVEL, Of("chunks", to_best)),
-    target("chunks: speed-up over the best peer on 16 or more cores", AtLeast(1.0), Wide("chunks", speed_up)),
+    target("chunks: time / the best peer's on 16 or more cores", Under(1.0), Wide("chunks", to_best)),
     target("chunks: time / the last release's", AtMost(1.1), Of("chunks", |r| r.ratio(OURS, RELEASED, SECONDS))),
     target("chunks: faults", FEW_FAULTS, Of("chunks", |r| r.get(OURS, FAULTS))),
     target("chunks after reserve: time / floor", AtMost(1.1), Of("chunks", |r| r.ratio("reserved", "floor", SECONDS))),
@@ -91,18 +93,22 @@ pub const TARGETS: &[Target] = &[
     target("thin-then-dense: share in huge pages", MOSTLY, Of("thin-then-dense", |r| r.get(OURS, HUGE_SHARE))),
     target("regrow: time / glibc's", Under(1.0), Of("regrow", |r| r.ratio(OURS, "glibc", SECONDS))),
     target("calloc-loop: time / glibc's", AtMost(2.0), Of("calloc-loop", |r| r.ratio(OURS, "glibc", SECONDS))),
-    target("chunk-reuse: speed-up over the best peer", AtLeast(3.0), Of("chunk-reuse", speed_up)),
-    target("chunk-reuse: speed-up over the best peer, further aim", AtLeast(5.0), Of("chunk-reuse", speed_up)),
-    target("growing: speed-up over the best peer", AtLeast(1.0), Of("growing", speed_up)),
-    target("growing: speed-up over the best peer, further aim", AtLeast(1.3), Of("growing", speed_up)),
+    target("chunk-reuse: time / the best peer's", AtMost(0.2), Of("chunk-reuse", to_best)),
+    target("growing: time / the best peer's", AtMost(0.8), Of("growing", to_best)),
+    target("growing: time / the best peer's on 16 or more cores", Under(1.0), Wide("growing", to_best)),
     target("growing: peak / the best peer's", AtMost(1.0), Of("growing", peak_to_best)),
-    target("buffers: speed-up over the best default", AtLeast(2.0), Of("buffers", speed_up_over_defaults)),
-    target("buffers: speed-up over tuned jemalloc", AtLeast(1.0), Of("buffers", |r| r.ratio("jemalloc-tuned", OURS, SECONDS))),
+    target("buffers: time / the best untuned peer's", AtMost(0.5), Of("buffers", |r| r.to_best(OURS, default_peers(), SECONDS))),
+    target("buffers: time / tuned jemalloc's", AtMost(1.0), Of("buffers", |r| r.ratio(OURS, "jemalloc-tuned", SECONDS))),
     target("buffers: peak / tuned jemalloc's", AtMost(1.0), Of("buffers", |r| r.ratio(OURS, "jemalloc-tuned", PEAK))),
-    target("small: mean time / mimalloc's", LEVEL, Mean(|g| g == Group::Small, |r| r.ratio(OURS, "mimalloc", SECONDS))),
-    target("general: worst time / the best peer's", AtMost(1.05), Worst(Group::is_general, to_best)),
-    target("general: mean time / the best peer's", Under(1.0), Mean(Group::is_general, to_best)),
-    target("general: mean speed-up over mimalloc", AtLeast(1.2), Mean(Group::is_general, |r| r.ratio("mimalloc", OURS, SECONDS))),
+    target("small and medium: worst time / the best peer's", AtMost(1.03), Worst(Group::is_small_or_medium, to_best)),
+    target("small and medium: mean time / the best peer's", AtMost(0.92), Mean(Group::is_small_or_medium, to_best)),
+    target("real crates: worst time / the best peer's", LEVEL, Worst(Group::is_real, to_best)),
+    target("real crates: worst time / mimalloc's", AtMost(1.03), Worst(Group::is_real, to_mimalloc)),
+    target("real crates: mean time / mimalloc's", AtMost(0.95), Mean(Group::is_real, to_mimalloc)),
+    target("worst p99.9 of a call / the best peer's", AtMost(1.25), Worst(Group::is_timed, |r| r.to_best(OURS, peers(), P999))),
+    target("dedicated helper: best of time / (0.9 × the default's) and p99.9 / (0.5 × the default's)", AtMost(1.0), Best(Group::is_requests, dedicated_to_aims)),
+    target("dedicated helper: worst time / the default's", LEVEL, Worst(Group::is_requests, |r| r.ratio("dedicated", OURS, SECONDS))),
+    target("dedicated helper: worst p99.9 / the default's", LEVEL, Worst(Group::is_requests, |r| r.ratio("dedicated", OURS, REQUEST_P999))),
     target("general: mean peak / mimalloc's", AtMost(1.0), Mean(Group::is_general, |r| r.ratio(OURS, "mimalloc", PEAK))),
     target("worst peak / (1.25 × median peer + 16 MiB)", AtMost(1.0), Worst(Group::is_timed, peak_to_allowance)),
     target("cached: slowdown from 1 thread / no-alloc's", LEVEL, Scaling("cached")),
@@ -129,19 +135,21 @@ const fn target(what: &'static str, limit: Limit, figure: Figure) -> Target {
 }
 
 fn to_best(row: &Row) -> Option<f64> {
-    row.to_best(OURS, peers())
+    row.to_best(OURS, peers(), SECONDS)
 }
 
-fn speed_up(row: &Row) -> Option<f64> {
-    to_best(row).map(f64::recip)
+fn to_mimalloc(row: &Row) -> Option<f64> {
+    row.ratio(OURS, "mimalloc", SECONDS)
 }
 
-fn speed_up_over_defaults(row: &Row) -> Option<f64> {
-    row.to_best(OURS, default_peers()).map(f64::recip)
+fn dedicated_to_aims(row: &Row) -> Option<f64> {
+    let to_default = |figure| row.ratio("dedicated", OURS, figure);
+    Some(f64::min(to_default(SECONDS)? / 0.9, to_default(REQUEST_P999)? / 0.5))
 }
 
+/// Over the peak of the peer that is best in time.
 fn peak_to_best(row: &Row) -> Option<f64> {
-    row.ratio(OURS, row.best_peer(OURS, peers())?, PEAK)
+    row.ratio(OURS, row.best_peer(peers(), SECONDS)?, PEAK)
 }
 
 fn peak_to_allowance(row: &Row) -> Option<f64> {
@@ -157,10 +165,45 @@ fn beside_glibc(row: &Row, figure: &str) -> Option<f64> {
     Some(row.get(OURS, figure)? / (1.1 * row.get("glibc", figure)? + 16.0 * MIB))
 }
 
+/// A figure, with its workload if it is the best or the worst of several.
+pub type Measured<'a> = (f64, Option<&'a str>);
+
+/// The figure of each row that has it, the lowest first.
+pub fn ranked<'a>(rows: &[&'a Row], figure: OfRow) -> Vec<Measured<'a>> {
+    let measured = |row: &&'a Row| Some((figure(row)?, Some(row.workload.as_str())));
+    let mut all = Vec::from_iter(rows.iter().filter_map(measured));
+    all.sort_by(|a, b| a.0.total_cmp(&b.0));
+    all
+}
+
+/// How a target fared.
+pub struct Verdict {
+    pub is_met: bool,
+    pub text: String,
+}
+
+impl Verdict {
+    pub fn new(what: &str, limit: Limit, (value, workload): Measured) -> Self {
+        let workload = workload.map(|name| format!(" on `{name}`")).unwrap_or_default();
+        let decimals = if value.fract() == 0.0 { 0 } else { 3 };
+        let text = format!("{what}: {value:.decimals$}{workload}, for {limit}");
+        Self { is_met: limit.allows(value), text }
+    }
+}
+
+/// One for each target at each setting where it was measured.
+pub fn verdicts(results: &Results) -> Vec<Verdict> {
+    let settings = Vec::from_iter(results.settings().into_iter().map(Some).chain([None]));
+    let verdict = |Target { what, limit, figure }: &Target, setting: Option<Setting>| {
+        let what = setting.map_or(what.to_string(), |setting| format!("{what} ({setting})"));
+        Some(Verdict::new(&what, *limit, figure.at(results, setting)?))
+    };
+    TARGETS.iter().flat_map(|t| settings.iter().filter_map(move |&s| verdict(t, s))).collect()
+}
+
 impl Figure {
-    /// The figure at a setting, with the workload to blame if it is the worst of several. There is
-    /// none if the run lacked a workload or an entrant that it needs.
-    pub fn at(self, results: &Results, setting: Option<Setting>) -> Option<(f64, Option<&str>)> {
+    /// The figure at a setting. There is none if the run lacked a workload or an entrant that it needs.
+    fn at(self, results: &Results, setting: Option<Setting>) -> Option<Measured<'_>> {
         let value = match (self, setting) {
             (Memory(workload, figure), None) | (Of(workload, figure), Some(_)) => {
                 figure(results.row(workload, setting)?)
@@ -179,9 +222,10 @@ impl Figure {
                 geometric_mean(&Vec::from_iter(heavy), figure)
             }
             (Worst(groups, figure), Some(s)) => {
-                let rows = results.rows(s, groups).into_iter();
-                let figures = rows.filter_map(|r| Some((figure(r)?, Some(r.workload.as_str()))));
-                return figures.max_by(|a, b| a.0.total_cmp(&b.0));
+                return ranked(&results.rows(s, groups), figure).pop();
+            }
+            (Best(groups, figure), Some(s)) => {
+                return ranked(&results.rows(s, groups), figure).first().copied();
             }
             (Scaling(workload), Some(s)) if (2..=results.cores).contains(&s.threads) => {
                 let slowdown = |workload, entrant| {
@@ -209,21 +253,44 @@ mod tests {
     }
 
     #[test]
-    fn a_speed_up_is_met_missed_or_not_measured() {
-        let with = |times: &[_]| {
-            verdict("growing: speed-up over the best peer, further", vec![row("growing", times)])
-        };
+    fn a_target_is_met_missed_or_not_measured() {
+        let with = |times: &[_]| verdict("growing: time", vec![row("growing", times)]);
         assert_eq!(with(&[(OURS, 1.0), ("glibc", 1.4)]), Some((true, None)));
         assert_eq!(with(&[(OURS, 1.0), ("glibc", 1.2)]), Some((false, None)));
         assert_eq!(with(&[(OURS, 1.0)]), None);
     }
 
     #[test]
-    fn the_worst_general_workload_is_named() {
-        let times = [("trees", 0.5), ("json", 1.1), ("chunks", 9.0)];
+    fn the_worst_workload_of_a_group_is_named() {
+        let times = [("trees", 0.5), ("aged", 1.1), ("json", 9.0)];
         let rows = times.map(|(name, time)| row(name, &[(OURS, time), ("glibc", 1.0)]));
-        let expected = Some((false, Some("json".into())));
-        assert_eq!(verdict("general: worst", rows.into()), expected);
+        let expected = Some((false, Some("aged".into())));
+        assert_eq!(verdict("small and medium: worst", rows.into()), expected);
+    }
+
+    #[test]
+    fn the_tail_has_a_best_peer_of_its_own() {
+        let mut trees = row("trees", &[(OURS, 1.0), ("glibc", 9.0), ("mimalloc", 1.0)]);
+        for (entrant, p999) in [(OURS, 2.0), ("glibc", 1.0), ("mimalloc", 2.0)] {
+            trees.add(entrant, [(P999.into(), p999)]);
+        }
+        assert_eq!(verdict("worst p99.9", vec![trees]), Some((false, Some("trees".into()))));
+    }
+
+    #[test]
+    fn a_dedicated_helper_needs_one_win_of_either_kind() {
+        let is_met = |figures: [(f64, f64); 2]| {
+            let rows =
+                ["tides", "temporaries"].into_iter().zip(figures).map(|(name, (time, p999))| {
+                    let mut row = row(name, &[(OURS, 1.0), ("dedicated", time)]);
+                    row.add(OURS, [(REQUEST_P999.into(), 1.0)]);
+                    row.add("dedicated", [(REQUEST_P999.into(), p999)]);
+                    row
+                });
+            verdict("dedicated helper: best", rows.collect()).unwrap().0
+        };
+        assert!(is_met([(1.0, 1.0), (0.89, 1.0)]) && is_met([(1.0, 0.49), (1.0, 1.0)]));
+        assert!(!is_met([(0.91, 1.0), (1.0, 0.51)]));
     }
 
     fn peaks(workload: &str, setting: Option<Setting>, ours: f64, glibc: f64) -> Row {
@@ -256,6 +323,6 @@ mod tests {
     #[test]
     fn two_cores_say_nothing_of_sixteen() {
         let rows = vec![row("chunks", &[(OURS, 1.0), ("glibc", 9.0)])];
-        assert_eq!(verdict("chunks: speed-up over the best peer on 16", rows), None);
+        assert_eq!(verdict("chunks: time / the best peer's on 16", rows), None);
     }
 }

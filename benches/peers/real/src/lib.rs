@@ -10,6 +10,7 @@ use synthetic::Workload;
 /// The workloads of the `real` program.
 pub const WORKLOADS: &[Workload] = &[
     ("json", parsing::json),
+    ("json-tree", parsing::json_tree),
     ("syn", parsing::syn),
     ("regex", parsing::regex),
     ("maps", words::maps),

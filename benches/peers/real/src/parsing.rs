@@ -26,6 +26,26 @@ pub fn json(run: &mut Run) -> Checksum {
     run.on_each_thread(|_| (0..rounds).map(round).collect())
 }
 
+/// Parses one document of 30,000 orders into a tree of over 100 MiB, walks it and drops it, twice.
+pub fn json_tree(run: &mut Run) -> Checksum {
+    fn weigh(value: &Value) -> usize {
+        match value {
+            Value::Array(items) => items.iter().map(weigh).sum(),
+            Value::Object(fields) => fields.iter().map(|(name, it)| name.len() + weigh(it)).sum(),
+            other => other.as_str().map_or(1, str::len),
+        }
+    }
+    // An order at a time, so that the heap has not held a tree before the clock starts.
+    let (mut rng, mut text) = (Rng::with_seed(0), String::new());
+    for id in 0..run.share(30_000) {
+        text.push(if id == 0 { '[' } else { ',' });
+        text += &order(id, &mut rng).to_string();
+    }
+    text.push(']');
+    let round = |_| weigh(&serde_json::from_str(black_box(&text)).unwrap());
+    run.on_each_thread(|_| (0..2).map(round).collect())
+}
+
 fn order(id: usize, rng: &mut Rng) -> Value {
     let item = |rng: &mut Rng| json!({ "name": sentence(rng, 4), "cents": rng.u32(..100_000) });
     json!({

@@ -26,6 +26,7 @@ static COUNTS: [[AtomicU64; BUCKETS]; SHARDS] =
     [const { [const { AtomicU64::new(0) }; BUCKETS] }; SHARDS];
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 static SAMPLING: AtomicBool = AtomicBool::new(false);
+static EVERY_CALL: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static CALLS: Cell<u64> = const { Cell::new(0) };
@@ -61,7 +62,7 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Timed<A> {
 fn time<T>(call: impl FnOnce() -> T) -> T {
     let weight = match CALLS.replace(CALLS.get() + 1) {
         _ if !SAMPLING.load(Relaxed) => return call(),
-        ..ALL_UNTIL => 1,
+        calls if calls < ALL_UNTIL || EVERY_CALL.load(Relaxed) => 1,
         calls if calls % ONE_IN == 0 => ONE_IN,
         _ => return call(),
     };
@@ -80,14 +81,23 @@ pub(crate) fn sampled<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// The time within which 99.9% of calls returned, if any were timed.
-pub(crate) fn p999() -> Option<Duration> {
+/// Leaves no call out, so that the longest is known.
+pub(crate) fn time_every_call() {
+    EVERY_CALL.store(true, Relaxed);
+}
+
+/// The time within which 99.9% of calls returned, if any were timed, and that of the longest, if
+/// all were.
+pub(crate) fn figures() -> Vec<(&'static str, f64)> {
     if THREADS.load(Relaxed) == 0 {
-        return None;
+        return Vec::new();
     }
     let count = |bucket: usize| COUNTS.iter().map(|shard| shard[bucket].load(Relaxed)).sum();
     let counts: Vec<u64> = (0..BUCKETS).map(count).collect();
-    Some(Duration::from_nanos(lower_bound(bucket_of_p999(&counts))))
+    let longest = counts.iter().rposition(|&count| count > 0).filter(|_| EVERY_CALL.load(Relaxed));
+    let buckets = [("p999_seconds", Some(bucket_of_p999(&counts))), ("longest_seconds", longest)];
+    let seconds = |bucket| Duration::from_nanos(lower_bound(bucket)).as_secs_f64();
+    buckets.into_iter().filter_map(|(name, bucket)| Some((name, seconds(bucket?)))).collect()
 }
 
 fn bucket_of_p999(counts: &[u64]) -> usize {

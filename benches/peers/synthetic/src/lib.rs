@@ -8,6 +8,7 @@ mod block;
 mod footprint;
 mod large;
 pub mod latency;
+mod requests;
 mod run;
 mod sharing;
 mod small;
@@ -41,6 +42,10 @@ pub const WORKLOADS: &[Workload] = &[
     ("server", sharing::server),
     ("false-active", sharing::false_active),
     ("false-passive", sharing::false_passive),
+    ("swell", small::swell),
+    ("temporaries", requests::temporaries),
+    ("zeroed-tables", requests::zeroed_tables),
+    ("tides", requests::tides),
     ("many-threads", footprint::many_threads),
     ("small-program", footprint::small_program),
     ("survivors", footprint::survivors),

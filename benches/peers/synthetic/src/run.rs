@@ -142,9 +142,7 @@ impl Run {
     pub fn report(mut self, checksum: Checksum) -> String {
         let [peak] = numbers(STATUS, ["VmHWM:"]);
         self.note("peak_bytes", (peak * KIB) as f64);
-        if let Some(latency) = latency::p999() {
-            self.note("p999_seconds", latency.as_secs_f64());
-        }
+        self.figures.extend(latency::figures());
         let figures = self.figures.iter();
         let figures: String = figures.map(|(k, v)| format!(r#", "{k}": {v}"#)).collect();
         format!(r#"{{"checksum": "{:016x}"{figures}}}"#, checksum.0)

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use fastrand::Rng;
 
 use crate::block::{Block, churn, table};
-use crate::{Checksum, KIB, Run};
+use crate::{Checksum, KIB, MIB, Run, latency};
 
 /// Blocks of 8 bytes to 1 KiB are replaced at random.
 pub fn small_churn(run: &mut Run) -> Checksum {
@@ -72,6 +72,28 @@ pub fn aged(run: &mut Run) -> Checksum {
             }
             rng.shuffle(&mut blocks);
             blocks.truncate(full / 5);
+        }
+        sum
+    })
+}
+
+/// The heap grows to some 250 MiB for each core and loses all but a sixteenth at random, twice.
+/// Nearly all blocks are under 1 KiB, but half of the bytes are in buffers. Every call is timed.
+pub fn swell(run: &mut Run) -> Checksum {
+    latency::time_every_call();
+    let full = run.share(200_000);
+    let make = |rng: &mut Rng| match rng.u16(..4096) {
+        0 => Block::random(rng, 256 * KIB, 8 * MIB),
+        1..64 => Block::random(rng, KIB, 128 * KIB),
+        _ => Block::random(rng, 16, KIB),
+    };
+    run.on_each_thread(|rng| {
+        let mut blocks = Vec::with_capacity(full);
+        let mut sum = Checksum::default();
+        for _ in 0..2 {
+            blocks.resize_with(full, || make(rng));
+            rng.shuffle(&mut blocks);
+            blocks.drain(full / 16..).for_each(|block| sum.add(block.read()));
         }
         sum
     })

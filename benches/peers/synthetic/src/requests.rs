@@ -1,0 +1,107 @@
+//! One thread whose latency matters. It is pinned to the first CPU and serves requests, between
+//! which it polls for the next. Only the time within requests counts.
+
+use std::collections::VecDeque;
+use std::hint::black_box;
+use std::mem;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use crate::block::PAGE;
+use crate::run::in_parallel;
+use crate::{Checksum, KIB, MIB, Run};
+
+/// So that the 99.9th percentile is not the slowest.
+const REQUESTS: usize = 4000;
+
+const BETWEEN_REQUESTS: Duration = Duration::from_micros(50);
+
+/// A request's body is read into a buffer, decoded into one twice as large, and answered from a
+/// copy of a part of that. Bodies are of 64 KiB to 2 MiB, and one in 200 is of up to 16 MiB.
+pub fn temporaries(run: &mut Run) -> Checksum {
+    serve(run, |rng| {
+        let most = if rng.u8(..200) == 0 { 16 * MIB } else { 2 * MIB };
+        let body = filled(rng, 64 * KIB, most);
+        let decoded = black_box(body.repeat(2));
+        read(&black_box(decoded[..body.len() / 4].to_vec()))
+    })
+}
+
+/// A request counts keys in a zeroed table of 256 KiB to 8 MiB, four keys for each page.
+pub fn zeroed_tables(run: &mut Run) -> Checksum {
+    serve(run, |rng| {
+        let mut table = black_box(vec![0_u8; size(rng, 256 * KIB, 8 * MIB)]);
+        let keys = 4 * table.len() / PAGE;
+        let count = |_| {
+            let key = rng.usize(..table.len());
+            table[key] = table[key].wrapping_add(1);
+            usize::from(table[key])
+        };
+        (0..keys).map(count).sum()
+    })
+}
+
+/// Each request adds an entry of 256 KiB to 2 MiB to a cache. That grows to 256 entries, and then
+/// each request evicts nine until few are left. Each tide is 128 entries higher than the last.
+pub fn tides(run: &mut Run) -> Checksum {
+    let (mut cache, mut high_water, mut is_ebbing) = (VecDeque::new(), 256, false);
+    serve(run, move |rng| {
+        cache.push_back(filled(rng, 256 * KIB, 2 * MIB));
+        if cache.len() >= high_water {
+            (is_ebbing, high_water) = (true, high_water + 128);
+        }
+        is_ebbing &= cache.len() > 16;
+        let evicted = cache.drain(..if is_ebbing { 9 } else { 0 });
+        evicted.map(|entry| usize::from(entry[0])).sum::<usize>() + read(&cache[cache.len() - 1])
+    })
+}
+
+/// Between two powers of two, with each doubling as likely as the next.
+fn size(rng: &mut Rng, least: usize, most: usize) -> usize {
+    let base = 1 << rng.u32(least.ilog2()..most.ilog2());
+    rng.usize(base..2 * base)
+}
+
+fn filled(rng: &mut Rng, least: usize, most: usize) -> Vec<u8> {
+    black_box(vec![rng.u8(1..); size(rng, least, most)])
+}
+
+fn read(buffer: &[u8]) -> usize {
+    buffer.iter().step_by(PAGE).map(|&byte| usize::from(byte)).sum()
+}
+
+fn serve(run: &mut Run, mut request: impl FnMut(&mut Rng) -> usize + Send) -> Checksum {
+    let mut times = Vec::with_capacity(REQUESTS);
+    let worker = || {
+        pin_to_first_cpu();
+        let mut rng = Rng::with_seed(0);
+        let timed = |_| {
+            let polling = Instant::now();
+            while polling.elapsed() < BETWEEN_REQUESTS {}
+            let start = Instant::now();
+            let answer = request(&mut rng);
+            times.push(start.elapsed());
+            answer
+        };
+        (0..REQUESTS).map(timed).collect::<Checksum>()
+    };
+    // Not the main thread, whose CPUs an allocator's own threads would inherit.
+    let checksum = run.timed(|| in_parallel([worker], |mut worker| worker()));
+    times.sort();
+    run.note("seconds", times.iter().sum::<Duration>().as_secs_f64());
+    run.note("request_p999_seconds", times[REQUESTS - 1 - REQUESTS / 1000].as_secs_f64());
+    checksum
+}
+
+fn pin_to_first_cpu() {
+    // SAFETY: a set is plain integers, and the calls are given its size.
+    unsafe {
+        let mut cpus: libc::cpu_set_t = mem::zeroed();
+        assert_eq!(libc::sched_getaffinity(0, size_of_val(&cpus), &raw mut cpus), 0);
+        let first = (0..).find(|&cpu| libc::CPU_ISSET(cpu, &cpus)).expect("this thread runs");
+        libc::CPU_ZERO(&mut cpus);
+        libc::CPU_SET(first, &mut cpus);
+        assert_eq!(libc::sched_setaffinity(0, size_of_val(&cpus), &raw const cpus), 0);
+    }
+}
