@@ -95,6 +95,7 @@ mod policy;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod process;
 mod report;
+mod scope;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod spans;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
@@ -133,6 +134,13 @@ pub use entry::raw;
 pub use on_node::OnNode;
 pub use options::{Config, Helper, HugePages, Placement};
 pub use report::{Error, Fallback, NodeStats, Stats, ThreadStats};
+pub use scope::{reserve_on, with_interleave, with_node};
+#[cfg(all(feature = "internal-capi", target_os = "linux", target_pointer_width = "64"))]
+#[doc(hidden)]
+pub use {
+    heap::scope::{check as check_scope, enter as enter_scope},
+    options::Scope,
+};
 
 use core::alloc::{GlobalAlloc, Layout};
 use heap::meter;

@@ -54,6 +54,27 @@ pub fn reserve(_bytes: usize) -> Result<(), Error> {
     Ok(())
 }
 
+pub fn reserve_on(node: u32, _bytes: usize) -> Result<(), Error> {
+    check(node)
+}
+
+fn check(node: u32) -> Result<(), Error> {
+    if node == 0 { Ok(()) } else { Err(Error::NoSuchNode { node, available: vec![0] }) }
+}
+
+pub mod scope {
+    use crate::Error;
+    use crate::options::Scope;
+
+    pub fn check(scope: Scope) -> Result<(), Error> {
+        if let Scope::Node(node) = scope { super::check(node) } else { Ok(()) }
+    }
+
+    pub fn enter(_scope: Scope) -> Scope {
+        Scope::Default
+    }
+}
+
 pub fn trim() {}
 
 pub fn set_limit(bytes: usize) {
@@ -98,7 +119,7 @@ pub mod on_node {
     pub use super::free;
 
     pub fn check(node: u32) -> Result<(), Error> {
-        if node == 0 { Ok(()) } else { Err(Error::NoSuchNode { node, available: vec![0] }) }
+        super::check(node)
     }
 
     pub unsafe fn allocate(_node: u32, layout: Layout, zeroed: bool) -> *mut u8 {

@@ -8,6 +8,7 @@ use super::record::Cache;
 use super::{quota, registry};
 use crate::pages::Arena;
 use crate::policy::class::TINY_MAX;
+use crate::process::placement::Site;
 use crate::process::settings::settings;
 use crate::spans::Shards;
 use crate::sys::sync;
@@ -74,15 +75,43 @@ pub fn trim_own() {
     attached().inspect(|cache| unsafe { cache.empty_above(0) });
 }
 
+/// This thread's cache, even in a crowd.
+pub fn insist() -> Option<&'static Cache> {
+    (0..=REFUSALS_MAX).find_map(|_| for_allocating())
+}
+
+/// The site that this thread should allocate from now.
+#[inline]
+pub fn site() -> Site {
+    current().wishes.site().unwrap_or_else(|| settings().plan.current_site())
+}
+
+pub fn arena() -> Option<&'static Arena> {
+    Arena::at(site())
+}
+
+/// Reads this thread's policy, and returns its arena if that is another than before. The cache follows
+/// at its next miss.
+pub fn heed_policy() -> Option<&'static Arena> {
+    let (wishes, before) = (&attached()?.wishes, site());
+    wishes.policy.set(settings().plan.site_of_own_policy());
+    (site() != before).then(arena)?
+}
+
+/// Whether the kernel has been told where this thread's pages go when a node is full.
+pub fn has_own_policy() -> bool {
+    current().wishes.policy.get().is_some()
+}
+
 /// Whether the thread is now on another node than its cache's.
 #[inline]
 pub fn has_moved(cache: &Cache) -> bool {
-    #[inline(never)]
-    fn is_away(cache: &Cache) -> bool {
-        cache.arena().is_some_and(|arena| arena.site != settings().plan.current_site())
-    }
-
     cache.roams.load(Relaxed) && is_away(cache)
+}
+
+#[inline(never)]
+fn is_away(cache: &Cache) -> bool {
+    cache.arena().is_some_and(|arena| arena.site != site())
 }
 
 #[inline]
@@ -97,7 +126,7 @@ fn keep_up(cache: &'static Cache) -> &'static Cache {
         }
     }
 
-    if has_moved(cache) {
+    if settings().plan.has_several_nodes() && is_away(cache) {
         follow(cache);
     }
     cache
@@ -105,13 +134,13 @@ fn keep_up(cache: &'static Cache) -> &'static Cache {
 
 /// Makes an empty cache draw on the calling thread's arena.
 fn join(cache: &Cache) -> Option<()> {
-    let arena = Arena::current()?;
+    let arena = arena()?;
     let shard = Shards::of(arena)?.join()?;
     let _guard = cache.lock.lock();
     cache.move_to(arena);
     cache.shard.set(shard);
     cache.owner.store(shard.number, Relaxed);
-    cache.roams.store(settings().plan.follows_threads(), Relaxed);
+    cache.roams.store(cache.wishes.site().is_none() && settings().plan.follows_threads(), Relaxed);
     Some(())
 }
 
@@ -182,6 +211,7 @@ unsafe fn vacate(cache: &'static Cache) {
     unsafe { cache.empty_above(if is_warm { TINY_MAX } else { 0 }) };
     cache.shard().inspect(|shard| shard.leave());
     cache.grown_to.iter().for_each(|pages| pages.store(0, Relaxed));
+    cache.wishes.forget();
     cache.thread.store(0, Relaxed);
     quota::count_threads(-1);
     registry::give_back(cache, is_warm);

@@ -8,6 +8,7 @@ use crate::pages::{Arena, Run};
 use crate::policy::bins::OUTBOUND_SIZE;
 use crate::policy::class::Class;
 use crate::process::permanent::Link;
+use crate::process::placement::Wishes;
 use crate::spans::{Shard, home};
 use crate::sys::lock::Lock;
 use crate::sys::sync;
@@ -54,6 +55,7 @@ pub struct Cache {
     pub(super) shard: Link<Shard>,
     /// The most pages that the thread's latest growing block has reached, and the two before it.
     pub grown_to: [AtomicUsize; 3],
+    pub wishes: Wishes,
     pub laps: Count,
     pub small_misses: Count,
     pub chunk_hits: Count,

@@ -18,6 +18,7 @@ mod quarantine;
 pub mod raw;
 
 use crate::heap::hooks::Layer;
+use crate::heap::on_node::must_stay;
 use crate::heap::origin::Origin;
 use crate::options::Config;
 use crate::policy::class::Class;
@@ -168,6 +169,7 @@ unsafe fn reallocate_from(origin: Origin, address: usize, old: Layout, new: Layo
                     .inspect(|it| it.write_guard())
             }));
         }
+        let origin = if must_stay(address) { Origin::Beside(address) } else { origin };
         let moved = allocate_from(origin, new, false);
         if !moved.is_null() {
             moved.copy_from_nonoverlapping(pointer(address), kept);

@@ -7,7 +7,6 @@ use super::hooks::LAYER;
 use crate::cache::registry::caches;
 use crate::pages::Arena;
 use crate::policy::band::Band;
-use crate::process::placement::Site;
 use crate::process::settings::settings;
 use crate::process::{budget, fallback, pinned};
 use crate::report::{Fallback, NodeStats, Stats};
@@ -23,10 +22,11 @@ pub fn stats() -> Stats {
     let mut held = 0;
     for arena in Arena::all() {
         let figures = figures_of(arena, &mut held);
-        match arena.site {
-            Site::On(node) => stats.add(&NodeStats { node: node.0, ..figures }),
-            Site::Spread => {
-                let homes = &settings().plan.homes;
+        match arena.site.node() {
+            Some(node) => stats.add(&NodeStats { node: node.0, ..figures }),
+            None => {
+                let plan = &settings().plan;
+                let homes = if arena.site.is_placed() { plan.in_turn() } else { plan.homes() };
                 homes
                     .iter()
                     .enumerate()

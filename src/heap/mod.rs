@@ -9,7 +9,6 @@ mod census;
 mod control;
 mod fork;
 pub mod hooks;
-#[cfg(feature = "allocator-api2")]
 pub mod on_node;
 #[cfg(feature = "checked")]
 pub mod origin;
@@ -18,6 +17,7 @@ pub mod raw;
 mod refusal;
 #[cfg_attr(not(feature = "profile"), path = "unsampled.rs")]
 pub mod sampler;
+pub mod scope;
 mod setup;
 #[cfg(test)]
 mod tests;
@@ -28,6 +28,7 @@ pub use control::{set_decay, set_limit};
 #[cfg(feature = "internal-capi")]
 pub use fork::watch_forks;
 pub use fork::without_helper;
+pub use on_node::reserve_on;
 #[cfg(feature = "checked")]
 pub use setup::install;
 
@@ -42,7 +43,7 @@ use crate::supply::{Level, evidence, reclaim, resize, small};
 use crate::sys::memory::{Extent, pointer};
 use crate::sys::pagemap::Pagemap;
 use crate::sys::topology::Topology;
-use crate::sys::{numa, sandbox};
+use crate::sys::{numa, sandbox, whereabouts};
 use core::alloc::Layout;
 
 /// The answer to a request for `size` bytes.
@@ -243,9 +244,10 @@ pub unsafe fn reallocate(block: *mut u8, old: Layout, size: usize, config: &Conf
         let new = Layout::from_size_align_unchecked(size, old.align());
         let moved = match (Class::of(old), Class::of(new)) {
             (Some(from), Some(to)) if from == to => return pointer(block.addr()),
+            (None, None) => return resize_large(block.addr(), old, new, config),
+            _ if on_node::must_stay(block.addr()) => on_node::allocate_beside(block.addr(), new),
             (_, Some(class)) => allocate_small(class, config),
             (Some(_), None) => outgrow(new, config),
-            (None, None) => return resize_large(block.addr(), old, new, config),
         };
         if !moved.is_null() {
             moved.copy_from_nonoverlapping(block, old.size().min(size));
@@ -302,7 +304,10 @@ pub fn node_of(address: usize) -> Option<u32> {
         pagemap.each(Extent::new(address, 1), |_, page| is_resident = page.is_resident());
         nodes.first().filter(|_| is_resident)
     };
-    let is_plain = nodes.len() == 1 && address < isize::MAX as usize;
+    if nodes.len() > 1 {
+        return whereabouts::node_of(address).map(|node| node.0);
+    }
+    let is_plain = address < isize::MAX as usize;
     let known = || is_plain.then(Pagemap::open).flatten().map(if_resident);
     let asked = || numa::node_of_page(address).ok().map(|node| node.map(|node| node.0));
     if sandbox::is_filtered() { known().or_else(asked) } else { asked().or_else(known) }.flatten()

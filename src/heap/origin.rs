@@ -11,6 +11,8 @@ pub enum Origin<'a> {
     /// A node that has passed [`super::on_node::check`].
     #[cfg(feature = "allocator-api2")]
     Node(u32),
+    /// The arena of the live block at this address, which [`super::on_node::must_stay`].
+    Beside(usize),
 }
 
 impl Origin<'_> {
@@ -21,6 +23,8 @@ impl Origin<'_> {
             Self::Here(config) => super::allocate(layout, config),
             #[cfg(feature = "allocator-api2")]
             Self::Node(node) => super::on_node::allocate(node, layout, zeroed),
+            // SAFETY: the block is live.
+            Self::Beside(block) => unsafe { super::on_node::allocate_beside(block, layout) },
         }
     }
 
@@ -36,6 +40,7 @@ impl Origin<'_> {
                 Self::Here(config) => super::reallocate(block, old, new.size(), config),
                 #[cfg(feature = "allocator-api2")]
                 Self::Node(node) => super::on_node::reallocate(node, block, old, new),
+                Self::Beside(_) => core::ptr::null_mut(),
             }
         }
     }

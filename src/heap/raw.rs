@@ -341,7 +341,10 @@ pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
     unsafe {
         match plainly_small(block.addr()) {
             Some((_, usable)) if suits(usable, size) => block,
-            Some((class, usable)) if (usable..TINY_MAX / 5 * 4).contains(&size) => {
+            Some((class, usable))
+                if (usable..TINY_MAX / 5 * 4).contains(&size)
+                    && !on_node::must_stay(block.addr()) =>
+            {
                 grow_tiny(block, class, usable, size)
             }
             _ => reallocate_any(block, size),
@@ -385,9 +388,10 @@ unsafe fn reallocate_any(block: *mut u8, size: usize) -> *mut u8 {
         let kind = Kind::of(block.addr());
         // Programs count on being able to shrink a block, however short memory is.
         let unmoved = || if size <= kind.size() { block } else { null_mut() };
+        let stays = on_node::must_stay(block.addr());
         let moved = match (kind, Class::of(new)) {
             (Kind::Small(class), Some(_)) if suits(class.size(), size) => return block,
-            (Kind::Small(_), None) => entered(super::outgrow(new, CONFIG), new),
+            (Kind::Small(_), None) if !stays => entered(super::outgrow(new, CONFIG), new),
             (Kind::Large(old), None) if old.align() == ALIGN => {
                 mark(block.addr(), FREED);
                 let resized = entered(super::resize_large(block.addr(), old, new, CONFIG), new);
@@ -398,6 +402,7 @@ unsafe fn reallocate_any(block: *mut u8, size: usize) -> *mut u8 {
                 meter::freed(old.size());
                 return resized;
             }
+            _ if stays => allocate_by(size, ALIGN, |it| on_node::allocate_beside(block.addr(), it)),
             _ => allocate_or(size, |_| null_mut()),
         };
         if moved.is_null() {

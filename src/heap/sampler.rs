@@ -5,7 +5,6 @@
 //! when it is freed, behind a filter that spares most of them the lock.
 
 use crate::cache::{life, sampling};
-use crate::pages::Arena;
 use crate::policy::class::Class;
 use crate::policy::units::MIB;
 use crate::spans::{Block, Client};
@@ -149,7 +148,7 @@ pub fn after_miss(
     #[cold]
     #[inline(never)]
     fn exchange(ordinary: usize, class: Class, weight: usize) -> Option<(usize, bool)> {
-        let arena = Arena::current()?;
+        let arena = life::arena()?;
         let (block, is_zero) =
             small::allocate_direct(arena, Client::Sampler, class, Reach::Nearest)?;
         let block = block.into_address();

@@ -90,9 +90,11 @@ fn set_up(config: &Config) {
 }
 
 pub fn reserve(requested: usize) -> Result<(), Error> {
-    let result = Arena::current()
-        .ok_or(Shortage::System)
-        .and_then(|arena| supply::reserve(arena, requested));
+    reserve_in(life::arena(), requested)
+}
+
+pub fn reserve_in(arena: Option<&'static Arena>, requested: usize) -> Result<(), Error> {
+    let result = arena.ok_or(Shortage::System).and_then(|arena| supply::reserve(arena, requested));
     result.map_err(|shortage| match (shortage, settings().limit()) {
         (Shortage::Limit, Some(limit)) => Error::OverLimit { requested, limit },
         _ => Error::OutOfMemory { requested },

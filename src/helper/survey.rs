@@ -8,10 +8,11 @@
 use crate::pages::survey;
 use crate::policy::band::Band;
 use crate::policy::credit::{Credit, is_dense};
-use crate::policy::units::{HUGE_PAGE, KIB, MIB};
+use crate::policy::units::{HUGE_PAGE, KIB, MIB, REGION};
 use crate::process::settings::settings;
 use crate::process::{budget, huge_pages};
-use crate::supply::evidence;
+use crate::supply::{evidence, writers};
+use crate::sys::memory::Extent;
 use crate::sys::{clock, pagemap};
 use core::time::Duration;
 
@@ -44,15 +45,24 @@ struct Tally {
     untouched: u32,
     begun: u32,
     filled: u32,
+    /// The start and the end of those in one region that have been touched, if that chose their node.
+    touched: [usize; 2],
 }
 
 type Tallies = [Tally; Band::COUNT];
 
 fn scan() -> Option<Tallies> {
     let (pagemap, mut tallies) = (evidence::open_pagemap(Band::NONE)?, [Tally::default(); _]);
-    survey::each_huge_page(|band, extent| {
-        let tally = &mut tallies[band.index()];
-        *match pagemap.written(extent) {
+    survey::each_huge_page(|band, extent, may_stray| {
+        let (tally, written) = (&mut tallies[band.index()], pagemap.written(extent));
+        if may_stray && written > 0 {
+            tally.touched = match tally.touched {
+                [0, _] => [extent.start, extent.end()],
+                [start, _] if start / REGION == extent.start / REGION => [start, extent.end()],
+                elsewhere => elsewhere,
+            };
+        }
+        *match written {
             0 => &mut tally.untouched,
             written
                 if is_dense(written, HUGE_PAGE) && (pagemap.is_exact() || !band.is_zeroed()) =>
@@ -172,10 +182,16 @@ impl Surveyor {
             let (after, before) = (tallies[band.index()], self.baseline[band.index()]);
             (after.filled.saturating_sub(before.filled), after.begun.saturating_sub(before.begun))
         };
-        let deserves = |band: Band| {
-            let (filled, begun) = change(band);
-            filled > 0 && filled >= 3 * begun && tallies[band.index()].untouched > 0
-        };
+        let mut deserving = [false; Band::COUNT];
+        for band in Band::all() {
+            let ((filled, begun), tally) = (change(band), tallies[band.index()]);
+            let touched = Extent::between(tally.touched[0], tally.touched[1]);
+            deserving[band.index()] = filled > 0
+                && filled >= 3 * begun
+                && tally.untouched > 0
+                && writers::may_lend(band, tally.filled as usize * HUGE_PAGE, touched);
+        }
+        let deserves = |band: Band| deserving[band.index()];
         let (filled, begun) =
             Band::all().map(change).fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
         let may_lend = || huge_pages::are_available() && budget::read_headroom().to_prefault > 0;

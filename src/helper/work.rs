@@ -69,7 +69,7 @@ struct Seat {
 
 impl Seat {
     fn new() -> Self {
-        let seat = Self { main: thread::affinity().unwrap_or(CpuSet::EMPTY), site: Site::Spread };
+        let seat = Self { main: thread::affinity().unwrap_or(CpuSet::EMPTY), site: Site::Anywhere };
         seat.take();
         seat
     }
@@ -88,9 +88,9 @@ impl Seat {
 
     fn take(&self) -> bool {
         let among = |cpus: &CpuSet| {
-            let on_node = match self.site {
-                Site::On(node) => cpus.intersection(&Topology::SYSTEM.cpus(node)),
-                Site::Spread => *cpus,
+            let on_node = match self.site.node() {
+                Some(node) => cpus.intersection(&Topology::SYSTEM.cpus(node)),
+                None => *cpus,
             };
             thread::set_affinity(if on_node.is_empty() { cpus } else { &on_node }).is_ok()
         };

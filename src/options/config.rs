@@ -124,13 +124,28 @@ pub enum HugePages {
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 #[non_exhaustive]
 pub enum Placement {
-    /// The allocating thread's node, or the nearest one with room.
+    /// The node of the thread that first writes a page. Blocks of a size that the allocating thread
+    /// is seen to write are prepared and reused on its node.
     Local,
-    /// All nodes, page by page.
+    /// All nodes that have CPUs, page by page.
     Interleave,
     /// These nodes, by the kernel's numbers. A list that is empty, or names a node that does not
     /// exist, gets a line on standard error, and `Local` applies.
     Nodes(&'static [u32]),
+    /// Like `Local`, but no large block is prepared or reused: each comes untouched.
+    FirstTouch,
+}
+
+/// Where one thread's allocations go for the time being.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+#[allow(dead_code, reason = "without Linux there is one node")]
+pub enum Scope {
+    /// Where the options and its policy say.
+    Default,
+    /// To this node.
+    Node(u32),
+    /// To all nodes that have CPUs, in turn.
+    Interleave,
 }
 
 /// Whether and where the helper runs: the thread that prefaults ahead and gives memory back.

@@ -16,6 +16,6 @@ mod table;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 
-pub use config::{Config, Helper, HugePages, Placement};
+pub use config::{Config, Helper, HugePages, Placement, Scope};
 #[cfg(target_os = "linux")]
 pub use resolve::{HelperMode, Nodes, Options};

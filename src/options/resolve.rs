@@ -36,6 +36,7 @@ pub struct Options {
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub enum Nodes {
     Local,
+    FirstTouch,
     Interleave,
     /// Never empty. The nodes exist, but may have no memory or lie outside the cpuset.
     Listed(NodeSet),

@@ -83,6 +83,7 @@ pub static TABLE: [Row; 8] = [
         from_variable: |options, text, machine| {
             options.placement = match parse::word(text).as_str() {
                 "local" => Nodes::Local,
+                "firsttouch" => Nodes::FirstTouch,
                 "interleave" | "interleaved" => Nodes::Interleave,
                 _ => nodes(NodeSet::iter(&parse::list(text)?), machine)?,
             };
@@ -91,6 +92,7 @@ pub static TABLE: [Row; 8] = [
         from_code: Some(|options, config, machine| {
             options.placement = match config.placement {
                 Placement::Local => Nodes::Local,
+                Placement::FirstTouch => Nodes::FirstTouch,
                 Placement::Interleave => Nodes::Interleave,
                 Placement::Nodes(list) => nodes(list.iter().copied(), machine)?,
             };

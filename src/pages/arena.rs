@@ -12,11 +12,10 @@ use crate::process::budget::{self, Gauge, Shortage};
 use crate::process::permanent::{self, Link};
 use crate::process::placement::Site;
 use crate::process::settings::settings;
-use crate::sys::ids::NodeSet;
 use crate::sys::lock::Lock;
 use core::ops::Deref;
-use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicUsize};
 
 /// The memory of one node.
 pub struct Arena {
@@ -29,6 +28,8 @@ pub struct Arena {
     pub request: AtomicUsize,
     /// The helper wants to be woken when the stock falls under this many bytes.
     pub low_mark: AtomicUsize,
+    /// The user has asked for prefaulted memory here, and so expects it to be reused.
+    pub has_reserve: AtomicBool,
 }
 
 impl Deref for Arena {
@@ -40,12 +41,10 @@ impl Deref for Arena {
     }
 }
 
-const SITES: usize = 8 * size_of::<NodeSet>() + 1;
-
 /// With 64 shards each, as many as a tag can name.
 pub const ARENAS_MAX: usize = 1 << 10;
 
-static BY_SITE: [Link<Arena>; SITES] = [const { Link::new() }; _];
+static BY_SITE: [Link<Arena>; Site::COUNT] = [const { Link::new() }; _];
 static BY_NUMBER: [Link<Arena>; ARENAS_MAX] = [const { Link::new() }; _];
 
 /// Held while an arena or a region is made.
@@ -55,10 +54,7 @@ impl Arena {
     /// The arena at `site`, which is founded on first use.
     #[inline]
     pub fn at(site: Site) -> Option<&'static Self> {
-        let link = BY_SITE.get(match site {
-            Site::Spread => 0,
-            Site::On(node) => node.0 as usize + 1,
-        })?;
+        let link = BY_SITE.get(site.index())?;
         link.get().or_else(|| Self::found(site, link))
     }
 
@@ -68,7 +64,7 @@ impl Arena {
         if link.get().is_none() {
             let number = Self::all().count() + 1;
             let by_number = BY_NUMBER.get(number)?;
-            // SAFETY: every field is an integer, an atomic or `Site::Spread`.
+            // SAFETY: every field is an integer, an atomic or `Site::Anywhere`.
             let arena = unsafe { permanent::zeroed::<Self>() }?;
             (arena.account.site, arena.account.number) = (site, number as u16);
             by_number.set(arena);
@@ -94,6 +90,12 @@ impl Arena {
 
     pub fn all() -> impl Iterator<Item = &'static Self> {
         (1..).map_while(Self::numbered)
+    }
+
+    /// The arena of placed memory on the same node, if this one's is ordinary and that has a reserve.
+    pub fn reserved_beside(&self) -> Option<&'static Self> {
+        let Site::Near(node) = self.site else { return None };
+        BY_SITE.get(Site::On(node).index())?.get().filter(|it| it.has_reserve.load(Relaxed))
     }
 
     /// The arenas to spill to, best first.

@@ -2,7 +2,7 @@
 
 use super::region::Region;
 use super::run::Run;
-use super::{address_space, mapping, purge};
+use super::{address_space, mapping, purge, strays};
 use crate::policy::band::Band;
 use crate::policy::page_map::{State, huge_pages_within, pages_of};
 use crate::policy::units::HUGE_PAGE;
@@ -11,13 +11,22 @@ use crate::process::{budget, fallback};
 use crate::report::Fallback;
 use crate::sys::memory::{self, Extent};
 
-/// Faults in a run in which nothing has been put yet.
+/// Faults in a run in which nothing has been put yet, at its arena's site.
 pub fn prefault(run: &Run, is_huge: bool) {
-    // SAFETY: the pages are this run's, and hold nothing of value.
-    let can_populate = unsafe { mapping::prefault(run.extent(), is_huge.then_some(HUGE_PAGE)) };
-    fallback::note(Fallback::NoPopulate, !can_populate);
+    let (region, extent, plan) = (run.region(), run.extent(), &settings().plan);
+    plan.fault_in(extent, region.account.site, |part| {
+        // SAFETY: the pages are this run's, and hold nothing of value.
+        let can_populate = unsafe { mapping::prefault(part, is_huge.then_some(HUGE_PAGE)) };
+        fallback::note(Fallback::NoPopulate, !can_populate);
+    });
+    if !plan.has_choice() {
+        return;
+    }
     if is_huge {
-        settings().plan.fetch_strays(run.extent(), run.region().account.site);
+        plan.fetch_strays(extent, region.account.site);
+    }
+    if !strays::is_astray(region, extent) {
+        strays::approve(region, &run.range());
     }
 }
 
@@ -81,26 +90,60 @@ pub unsafe fn hollow(region: &'static Region, extent: Extent) -> Option<Extent> 
     // SAFETY: as the caller promises.
     unsafe { memory::discard(extent) }.ok()?;
     region.lock().edit(&pages, |huge, mask| {
-        (huge.state, huge.faulted) = (State::Small, huge.faulted & !mask)
+        (huge.state, huge.faulted) = (State::Small, huge.faulted & !mask);
+        huge.unchecked |= mask;
     });
     Some(extent)
 }
 
 /// Puts small, untouched pages at `window` in a new run, whatever backs the rest, if that can be done.
-/// A huge page stays resident around the window, so this costs only the window's faults.
-pub fn cut_window(run: &Run, window: Extent) {
+/// A huge page stays resident around the window, so this costs only the window's faults. In a run that
+/// `is_untouched` and must stay so, all of that huge page becomes small ones.
+pub fn cut_window(run: &Run, window: Extent, is_untouched: bool) {
     let (region, own) = (run.region(), run.extent());
     if region.is_pooled() || window.start < own.start || window.end() > own.end() {
         return;
     }
     // SAFETY: the window is part of the run, in which nothing has been put yet but zeroes.
     let is_cut = unsafe {
-        memory::touch(window, HUGE_PAGE);
+        match is_untouched {
+            true => address_space::advise(region, &Region::pages_over(window), false),
+            false => memory::touch(window, HUGE_PAGE),
+        }
         memory::discard(window).is_ok()
     };
     if is_cut {
         region.lock().edit(&Region::pages_over(window), |huge, _| huge.state = State::Witness);
     }
+}
+
+/// Gives back those pages of a new run that an earlier use has left on another node.
+pub fn sift(run: &Run) {
+    let region = run.region();
+    for pages in region.stretches(run.range(), |huge| huge.dirty & huge.unchecked) {
+        match strays::is_astray(region, region.extent(&pages)) {
+            // SAFETY: the pages are part of this run, in which nothing has been put yet.
+            true => _ = unsafe { hollow(region, region.extent(&pages)) },
+            false => strays::approve(region, &pages),
+        }
+    }
+}
+
+/// Makes the resident pages of a run that has just been claimed as if they had never been, and returns
+/// their bytes. They stay charged.
+pub(super) fn wipe(run: &Run) -> usize {
+    let (region, mut wiped) = (run.region(), 0);
+    for pages in region.stretches(run.range(), |huge| huge.resident) {
+        // SAFETY: the pages are part of this run, in which nothing has been put yet.
+        if let Some(gone) = unsafe { hollow(region, region.extent(&pages)) } {
+            region.lock().edit(&Region::pages_over(gone), |huge, mask| {
+                huge.resident &= !mask;
+                huge.dirty &= !mask;
+            });
+            wiped += gone.len;
+        }
+    }
+    wiped
 }
 
 /// Lets the huge page around a window be made whole again.

@@ -108,7 +108,6 @@ impl Direct {
         may_be.then(|| find(address))?.map(Self)
     }
 
-    #[cfg(feature = "checked")]
     pub fn arena(&self) -> Option<&'static Arena> {
         self.0.arena.get()
     }

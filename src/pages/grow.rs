@@ -2,16 +2,17 @@
 //! prefaults them outside it.
 
 use super::address_space::{self, grown};
-use super::contents;
 use super::region::{Kind, Locked, Region};
 use super::run::Run;
 use super::want::{Purpose, Source, Taken, Want};
+use super::{contents, strays};
 use crate::policy::backing::Backing;
 use crate::policy::band::Band;
 use crate::policy::page_map::{Fit, State, WHOLE, huge_pages_within, pages_of, whole_if};
 use crate::policy::units::{HUGE_PAGE, PAGE, PAGES_PER_HUGE_PAGE};
 use crate::process::budget::{self, Shortage};
 use crate::process::huge_pages;
+use crate::process::settings::settings;
 use crate::sys::call::Errno;
 use crate::sys::clock;
 use crate::sys::memory::{self, Extent};
@@ -126,7 +127,10 @@ pub fn bar(region: &'static Region, pages: Range<usize>) {
 }
 
 /// A huge page that is partly resident has small pages, and keeps them until it is collapsed.
-fn prepare(claim: Claim, want: &Want, backing: Backing) -> Taken {
+fn prepare(mut claim: Claim, want: &Want, backing: Backing) -> Taken {
+    if want.is_untouched {
+        claim.fresh += contents::wipe(&claim.run);
+    }
     let (region, pages) = (claim.run.region(), claim.run.range());
     let head = pages.start..pages.end.min(pages.start.saturating_add(backing.huge / PAGE));
     let mut huge_bytes = 0;
@@ -147,7 +151,7 @@ fn prepare(claim: Claim, want: &Want, backing: Backing) -> Taken {
     }
     if let Some(start) = to_check.filter(|_| huge_pages::is_check_due(huge_bytes)) {
         // SAFETY: the huge page is part of the claim, and is fresh.
-        unsafe { check(Extent::new(start, HUGE_PAGE)) };
+        unsafe { check(region, Extent::new(start, HUGE_PAGE), want) };
     }
     // Pages that count as resident may never have been touched, and `reserve` must be sure.
     if backing.prefault && (claim.fresh > 0 || want.purpose == Purpose::Reserve) {
@@ -168,18 +172,25 @@ fn make_resident(region: &'static Region, pages: &Range<usize>, state: State, ba
     region.lock().edit(pages, |huge, mask| {
         huge.band = if huge.resident == 0 || huge.band == band { band } else { Band::NONE };
         huge.resident |= mask;
+        huge.unchecked |= mask;
         (huge.state, huge.freed_at) = (state, now);
     });
 }
 
-/// Finds out whether a touch of `extent` brings a huge page.
+/// Finds out whether a touch of `extent` brings a huge page, and on the right node.
 ///
 /// # Safety
 /// It is the caller's, and holds nothing.
-unsafe fn check(extent: Extent) {
+unsafe fn check(region: &Region, extent: Extent, want: &Want) {
     // SAFETY: as the caller promises.
     unsafe { memory::touch(extent, HUGE_PAGE) };
+    let is_astray = strays::home(region).is_some() && strays::is_astray(region, extent);
     if let Some(pagemap) = Pagemap::open() {
-        huge_pages::note_outcome(pagemap.written(Extent::new(extent.end() - PAGE, PAGE)) > 0);
+        let is_huge = pagemap.written(Extent::new(extent.end() - PAGE, PAGE)) > 0;
+        huge_pages::note_outcome(is_huge && !is_astray);
+    }
+    if is_astray || want.is_untouched || settings().plan.places_by_touch(region.account.site) {
+        // SAFETY: as above.
+        _ = unsafe { memory::discard(extent) };
     }
 }

@@ -76,7 +76,9 @@ fn map(region: &'static Region, unit: usize, pages: &Range<usize>) -> Result<(),
     // SAFETY: nobody else knows of the mapping yet.
     unsafe {
         memory::advise(extent, Advice::Populate).inspect_err(|_| space.undo(extent))?;
-        plan.place(extent, site);
+        if plan.has_several_nodes() {
+            plan.replace_policy(extent, site);
+        }
         address_space::record_mapped(region, &mut space, pages, false)?;
     }
     let now = clock::millis();

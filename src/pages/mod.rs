@@ -21,6 +21,7 @@ pub mod mapping;
 pub mod purge;
 pub mod region;
 mod run;
+pub mod strays;
 pub mod survey;
 pub mod want;
 pub mod zone;

@@ -5,12 +5,12 @@
 
 use super::arena::Arena;
 use super::region::Region;
+use super::strays::{self, Need};
 use super::{address_space, direct};
 use crate::policy::band::Band;
 use crate::policy::page_map::{HugePage, State, WHOLE, whole_if};
 use crate::policy::units::{HUGE_PAGE, PAGES_PER_HUGE_PAGE};
 use crate::process::huge_pages;
-use crate::process::placement::Site;
 use crate::sys::call::Errno;
 use crate::sys::memory::{self, Advice, Extent};
 use crate::sys::pagemap::Pagemap;
@@ -33,18 +33,20 @@ fn next_in_tract(region: &'static Region, page: usize) -> Option<(Range<usize>, 
     Some((pages, band))
 }
 
-/// Visits each huge page's worth of the tracts of bands that need evidence, as they were just now.
-pub fn each_huge_page(mut visit: impl FnMut(Band, Extent)) {
+/// Visits each huge page's worth of the tracts of bands that need evidence, as they were just now,
+/// and says whether a touch decides its node.
+pub fn each_huge_page(mut visit: impl FnMut(Band, Extent, bool)) {
     for region in regions() {
         let all = core::iter::successors(next_in_tract(region, 0), |(last, _)| {
             next_in_tract(region, last.end)
         });
-        all.filter(|(_, band)| band.needs_evidence())
-            .for_each(|(pages, band)| visit(band, region.extent(&pages)));
+        all.filter(|(_, band)| band.needs_evidence()).for_each(|(pages, band)| {
+            visit(band, region.extent(&pages), strays::home(region).is_some())
+        });
     }
     direct::each(|extent, is_zeroed| {
         for start in (extent.start..extent.end()).step_by(HUGE_PAGE) {
-            visit(Band::of(extent.len, is_zeroed), Extent::new(start, HUGE_PAGE));
+            visit(Band::of(extent.len, is_zeroed), Extent::new(start, HUGE_PAGE), false);
         }
     });
 }
@@ -75,8 +77,8 @@ pub fn withdraw() {
     direct::advise_each(false, |_, _| true);
 }
 
-/// Looks at the next huge page of the regions' tracts, and collapses it if it is full. Returns its
-/// band if it did, and `None` at the end of a round.
+/// Looks at the next huge page of the regions' tracts, and collapses it if it is full and on one node.
+/// Returns its band if it did, and `None` at the end of a round.
 pub fn collapse_next(pagemap: &Pagemap) -> Option<Option<Band>> {
     static REGION: AtomicUsize = AtomicUsize::new(0);
     static PAGE: AtomicUsize = AtomicUsize::new(0);
@@ -85,8 +87,12 @@ pub fn collapse_next(pagemap: &Pagemap) -> Option<Option<Band>> {
         let _purging = region.purge_lock.lock();
         if let Some((pages, band)) = next_in_tract(region, PAGE.swap(0, Relaxed)) {
             PAGE.store(pages.end, Relaxed);
-            let is_full = pagemap.written(region.extent(&pages)) >= HUGE_PAGE / 16 * 15;
-            return Some(is_full.then(|| collapse(region, &pages)).map(|()| band));
+            let extent = region.extent(&pages);
+            let is_divided =
+                || strays::nodes_of(extent, Need::Slight).is_some_and(|it| it.len() > 1);
+            let is_due = pagemap.written(extent) >= HUGE_PAGE / 16 * 15
+                && !(strays::home(region).is_some() && is_divided());
+            return Some(is_due.then(|| collapse(region, &pages)).map(|()| band));
         }
         REGION.fetch_add(1, Relaxed);
     }
@@ -98,7 +104,7 @@ pub fn collapse_next(pagemap: &Pagemap) -> Option<Option<Band>> {
 /// are left to that: `MADV_COLLAPSE` would gather each lot on the first node, and khugepaged takes turns.
 fn collapse(region: &'static Region, pages: &Range<usize>) {
     address_space::advise(region, pages, true);
-    if region.account.site != Site::Spread
+    if region.account.site.node().is_some()
         && memory::advise(region.extent(pages), Advice::Collapse) == Err(Errno(libc::ENOMEM))
     {
         huge_pages::note_outcome(false);

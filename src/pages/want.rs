@@ -34,6 +34,10 @@ pub struct Want {
     pub band: Band,
     /// It must read as zeroes.
     pub is_zeroed: bool,
+    /// Its pages are left to their first touch, which may be on any node.
+    pub is_untouched: bool,
+    /// Threads on several nodes may write it, in parts too short for huge pages.
+    pub is_divided: bool,
     /// The page that the run must start at, to lengthen the one before it.
     at: Option<(&'static Region, usize)>,
 }
@@ -68,6 +72,8 @@ impl Want {
             purpose,
             band,
             is_zeroed: false,
+            is_untouched: false,
+            is_divided: false,
             at: None,
         }
     }

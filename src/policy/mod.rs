@@ -13,3 +13,4 @@ pub mod margins;
 pub mod page_map;
 pub mod stock;
 pub mod units;
+pub mod writers;

@@ -25,6 +25,8 @@ pub struct HugePage {
     pub faulted: u64,
     /// May hold something other than zeroes. Set when a page is freed.
     pub dirty: u64,
+    /// Left to a first touch, and not yet seen to be on the arena's node.
+    pub unchecked: u64,
     /// Prefaulted by `reserve` and not used since.
     pub reserved: u64,
     /// Free, but kept for the block before them to grow into.

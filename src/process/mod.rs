@@ -11,3 +11,4 @@ pub mod permanent;
 pub mod pinned;
 pub mod placement;
 pub mod settings;
+mod site;

@@ -1,8 +1,10 @@
-//! Which arena a thread allocates from, and which policy that arena's memory gets.
+//! Which arena a thread allocates from, and how that arena's pages come to lie where they should.
 //!
-//! What the process inherited, from `numactl` or a cpuset, is read once and always wins.
+//! What the process inherited, from `numactl` or a cpuset, always wins. The kernel applies it to
+//! ordinary memory by itself, flags and weights included, so the heap only has to know where that leads.
 
 use super::fallback;
+use super::site::SiteCell;
 use crate::options::Nodes;
 use crate::policy::margins::node_headroom;
 use crate::policy::units::HUGE_PAGE;
@@ -10,188 +12,305 @@ use crate::report::Fallback;
 use crate::sys::ids::{CpuSet, NodeSet};
 use crate::sys::memory::Extent;
 use crate::sys::numa::{self, Policy};
-use crate::sys::sandbox;
 use crate::sys::topology::{Node, Topology};
-use core::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use crate::sys::{sandbox, thread, whereabouts};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-/// Where an arena's pages lie.
-#[derive(Clone, Copy, PartialEq, Eq, Debug)]
-#[repr(u32)]
-pub enum Site {
-    /// Interleaved over the plan's homes.
-    Spread = 0,
-    On(Node),
-}
+pub use super::site::{Site, Wishes};
+
+/// The site of each CPU, from when a thread has run there until the cpuset changes.
+static SITES: [SiteCell; 8 * size_of::<CpuSet>()] = [const { SiteCell::none() }; _];
 
 /// The placement in force.
 pub struct Plan {
-    /// The nodes that memory may come from at all.
-    pub allowed: NodeSet,
-    /// Those of them that threads allocate on while they have room.
-    pub homes: NodeSet,
-    /// How many nodes with memory the machine has.
-    machine_nodes: usize,
-    /// The site of every thread, if it does not depend on the thread's CPU.
-    fixed: Option<Site>,
+    /// The machine's nodes with memory, and the one of them if there is no other.
+    machine: NodeSet,
+    lone: Option<Node>,
+    /// Those with CPUs. The others are used when they are named, or as a last resort.
+    first_tier: NodeSet,
+    /// Those of the cpuset, as last read. A torn reading misplaces a block at worst.
+    cpuset: [AtomicU64; size_of::<NodeSet>() / 8],
+    has_choice: AtomicBool,
     /// `None` where there is one node, or the policy can't be read and so must not be overridden.
     inherited: Option<Policy>,
+    option: Nodes,
 }
 
 impl Plan {
-    pub fn new(placement: &Nodes) -> Self {
-        let known = Topology::SYSTEM.try_with_memory();
-        let permitted = || numa::allowed_nodes().ok();
-        let allowed = match known {
-            Some(nodes) if nodes.len() == 1 => return Self::decide(nodes, None, &Nodes::Local),
-            Some(nodes) => narrow(nodes, &permitted().unwrap_or(nodes)),
-            None => permitted().unwrap_or_else(|| only(Node(0))),
-        };
+    pub fn new(option: &Nodes) -> Self {
+        let known = Topology::SYSTEM.try_with_memory().or_else(|| numa::allowed_nodes().ok());
+        let machine = known.unwrap_or(NodeSet::only(0));
+        if machine.len() == 1 {
+            return Self::of(machine, machine, None, Nodes::Local);
+        }
+        let first_tier = Topology::SYSTEM.try_online().map(|_| Topology::SYSTEM.with_cpus());
         let inherited = numa::inherited_policy().ok();
-        fallback::note(Fallback::NoPlacement, inherited.is_none() && allowed.len() > 1);
-        Self {
-            machine_nodes: known.unwrap_or(allowed).len(),
-            ..Self::decide(allowed, inherited, placement)
+        let plan = Self::of(machine, first_tier.unwrap_or(machine), inherited, *option);
+        plan.follow_cpuset();
+        fallback::note(Fallback::NoPlacement, inherited.is_none() && plan.has_choice());
+        plan
+    }
+
+    fn of(machine: NodeSet, first_tier: NodeSet, inherited: Option<Policy>, option: Nodes) -> Self {
+        let lone = machine.first().filter(|_| machine.len() == 1).map(Node);
+        let (cpuset, has_choice) = (machine.words().map(AtomicU64::new), AtomicBool::new(false));
+        Self { machine, lone, first_tier, cpuset, has_choice, inherited, option }
+    }
+
+    /// Whether the machine has several nodes with memory. If not, nothing here makes a system call.
+    #[inline]
+    pub fn has_several_nodes(&self) -> bool {
+        self.lone.is_none()
+    }
+
+    /// Whether the process may use several.
+    #[inline]
+    pub fn has_choice(&self) -> bool {
+        self.has_choice.load(Relaxed)
+    }
+
+    /// Reads the cpuset again. Kubernetes and batch systems change it while a program runs.
+    pub fn follow_cpuset(&self) {
+        if !self.has_several_nodes() {
+            return;
+        }
+        let now = narrow(self.machine, &numa::allowed_nodes().unwrap_or(self.cpuset()));
+        if now != self.cpuset() {
+            self.cpuset.iter().zip(now.words()).for_each(|(word, &now)| word.store(now, Relaxed));
+            SITES.iter().filter(|site| site.get().is_some()).for_each(|site| site.set(None));
+        }
+        self.has_choice.store(self.allowed().len() > 1, Relaxed);
+    }
+
+    fn cpuset(&self) -> NodeSet {
+        let mut nodes = NodeSet::EMPTY;
+        *nodes.words_mut() = self.cpuset.each_ref().map(|word| word.load(Relaxed));
+        nodes
+    }
+
+    /// The nodes that memory may come from at all.
+    pub fn allowed(&self) -> NodeSet {
+        match &self.inherited {
+            Some(Policy::Bind(nodes)) => narrow(self.cpuset(), nodes),
+            _ => self.cpuset(),
         }
     }
 
-    fn decide(allowed: NodeSet, inherited: Option<Policy>, placement: &Nodes) -> Self {
-        let (allowed, homes, spread) = match (&inherited, placement) {
-            (Some(Policy::Bind(nodes)), _) => {
-                (narrow(allowed, nodes), narrow(allowed, nodes), false)
-            }
-            (Some(Policy::Prefer(nodes)), _) => (allowed, narrow(allowed, nodes), false),
-            (Some(Policy::Interleave(nodes)), _) => (allowed, narrow(allowed, nodes), true),
-            (Some(Policy::Local), _) | (_, Nodes::Local) => (allowed, allowed, false),
-            (_, Nodes::Listed(nodes)) => (allowed, narrow(allowed, nodes), false),
-            (_, Nodes::Interleave) => (allowed, allowed, true),
+    /// Those that threads allocate on while they have room.
+    pub fn homes(&self) -> NodeSet {
+        let (allowed, policy) = (self.allowed(), self.inherited.unwrap_or(Policy::Default));
+        let named = match (policy, self.option) {
+            (Policy::Bind(nodes) | Policy::Prefer(nodes) | Policy::Interleave(nodes), _) => nodes,
+            (Policy::Default, Nodes::Listed(nodes)) => nodes,
+            _ => NodeSet::EMPTY,
         };
-        let fixed = match homes.len() {
-            0 | 1 => Some(Site::On(Node(homes.first().unwrap_or(0)))),
-            _ => spread.then_some(Site::Spread),
-        };
-        Self { allowed, homes, machine_nodes: allowed.len(), fixed, inherited }
+        Some(allowed.intersection(&named)).filter(|it| !it.is_empty()).unwrap_or(self.in_turn())
     }
 
-    /// Whether a thread's site follows its CPU.
-    #[inline]
+    /// Those that take turns where the heap interleaves.
+    pub fn in_turn(&self) -> NodeSet {
+        narrow(self.allowed(), &self.first_tier)
+    }
+
+    /// Whether a thread's site depends on its CPU.
     pub fn follows_threads(&self) -> bool {
-        self.fixed.is_none()
+        self.has_choice() && self.homes().len() > 1 && self.current_site().node().is_some()
     }
 
-    /// Whether memory needs a policy before it is faulted in.
-    pub fn has_choice(&self) -> bool {
-        self.allowed.len() > 1
+    /// The site that the calling thread should allocate from, unless it has wishes of its own.
+    #[inline]
+    pub fn current_site(&self) -> Site {
+        #[cold]
+        fn work_out(plan: &Plan) -> Site {
+            let (cpu, node) = numa::current_cpu_and_node().unwrap_or((0, Node(0)));
+            let site = plan.site_under(plan.inherited.unwrap_or(Policy::Default), node);
+            SITES.get(cpu as usize).inspect(|cell| cell.set(Some(site)));
+            site
+        }
+
+        let known = || SITES.get(numa::current_cpu()? as usize)?.get();
+        self.lone.map(Site::Near).or_else(known).unwrap_or_else(|| work_out(self))
+    }
+
+    /// The site that the calling thread's policy leads to, if it has set one of its own.
+    pub fn site_of_own_policy(&self) -> Option<Site> {
+        let inherited = self.inherited?;
+        let own = numa::inherited_policy().ok().filter(|own| *own != inherited)?;
+        Some(self.site_under(own, numa::current_cpu_and_node().ok()?.1))
+    }
+
+    /// The site of a thread that has `policy`, and runs on the node `here`.
+    fn site_under(&self, policy: Policy, here: Node) -> Site {
+        let cpuset = self.cpuset();
+        let nearest = |among: &NodeSet| Topology::SYSTEM.nearest(here, among).unwrap_or(here);
+        match (policy, self.option) {
+            _ if cpuset.len() == 1 => Site::Near(nearest(&cpuset)),
+            (Policy::Interleave(nodes), _) if narrow(cpuset, &nodes).len() > 1 => Site::Anywhere,
+            (Policy::Bind(nodes) | Policy::Prefer(nodes) | Policy::Interleave(nodes), _) => {
+                Site::Near(nearest(&narrow(cpuset, &nodes)))
+            }
+            (Policy::Default, Nodes::Interleave) => self.interleaved(),
+            (Policy::Default, Nodes::Listed(nodes)) if !cpuset.intersection(&nodes).is_empty() => {
+                Site::On(nearest(&cpuset.intersection(&nodes)))
+            }
+            // The kernel knows no tiers, and may think a node without CPUs the nearest.
+            _ => match nearest(&narrow(cpuset, &self.first_tier)) {
+                home if home == nearest(&cpuset) => Site::Near(home),
+                home => Site::On(home),
+            },
+        }
+    }
+
+    /// The site of memory that is wanted on `node`, whoever touches it.
+    pub fn on(&self, node: Node) -> Site {
+        self.lone.map_or(Site::On(node), Site::Near)
+    }
+
+    /// The same for memory that is wanted on all nodes.
+    pub fn interleaved(&self) -> Site {
+        let nodes = self.in_turn();
+        let only = nodes.first().filter(|_| nodes.len() == 1);
+        only.map_or(Site::Interleaved, |node| self.on(Node(node)))
+    }
+
+    /// The node on which the pages of `site` are expected, if a touch could put them on another.
+    #[inline]
+    pub fn expected(&self, site: Site) -> Option<Node> {
+        if let Site::Near(node) = site { self.has_choice().then_some(node) } else { None }
+    }
+
+    /// Whether the helper can prefault for `site`. It has the process's policy, and not a thread's.
+    pub fn may_stock(&self, site: Site) -> bool {
+        site != Site::Anywhere || matches!(self.inherited, Some(Policy::Interleave(_)))
+    }
+
+    /// Whether the user wants every large block left to its first touch.
+    pub fn is_first_touch(&self) -> bool {
+        self.option == Nodes::FirstTouch
+    }
+
+    /// The sites to spill to from `site`, best first: the other homes, the other nodes with CPUs and
+    /// then the rest, each by distance.
+    pub fn neighbours(&self, site: Site) -> impl Iterator<Item = Site> {
+        let (mut left, homes) = (self.allowed(), self.homes());
+        let onward = core::iter::successors(site.node(), move |&last| {
+            left.remove(last.0);
+            let at_home = Some(left.intersection(&homes)).filter(|it| !it.is_empty());
+            let best = at_home.unwrap_or(narrow(left, &self.first_tier));
+            Topology::SYSTEM.nearest(site.node()?, &best)
+        });
+        onward.skip(1).map(Site::On)
     }
 
     /// The total and the available memory of the allowed nodes, if those are not all.
     pub fn confinement(&self) -> Option<(usize, usize)> {
-        let confined = self.allowed.iter().filter(|_| self.allowed.len() < self.machine_nodes);
-        let rooms = confined.filter_map(|node| Topology::SYSTEM.memory(Node(node)));
+        self.follow_cpuset();
+        let allowed = Some(self.allowed()).filter(|allowed| *allowed != self.machine)?;
+        let rooms = allowed.iter().filter_map(|node| Topology::SYSTEM.memory(Node(node)));
         rooms.map(|room| (room.total, room.available)).reduce(|a, b| (a.0 + b.0, a.1 + b.1))
     }
 
     /// Reads what the node of `site` has to spare.
     pub fn read_node_headroom(&self, site: Site) -> isize {
         const AMPLE: isize = isize::MAX / 2;
-        let memory = match site {
-            Site::On(node) if self.machine_nodes > 1 => Topology::SYSTEM.memory(node),
-            _ => None,
-        };
+        let node = site.node().filter(|_| self.has_several_nodes());
+        let memory = node.and_then(|node| Topology::SYSTEM.memory(node));
         memory.map_or(AMPLE, |it| node_headroom(it.total, it.available))
     }
 
-    /// The site that the calling thread should allocate from.
-    #[inline]
-    pub fn current_site(&self) -> Site {
-        /// One more than the home of each CPU, or zero until a thread has run there.
-        static HOMES: [AtomicU16; 8 * size_of::<CpuSet>()] = [const { AtomicU16::new(0) }; _];
-        if let Some(site) = self.fixed {
-            return site;
-        }
-        let slot = |cpu: u32| HOMES.get(cpu as usize);
-        if let Some(known @ 1..) = numa::current_cpu().and_then(slot).map(|slot| slot.load(Relaxed))
-        {
-            return Site::On(Node(u32::from(known) - 1));
-        }
-        let (cpu, node) = numa::current_cpu_and_node().unwrap_or((0, Node(0)));
-        let home = Topology::SYSTEM.nearest(node, &self.homes).unwrap_or(node);
-        if let Some(slot) = slot(cpu) {
-            slot.store(home.0 as u16 + 1, Relaxed);
-        }
-        Site::On(home)
-    }
-
-    /// Sets the policy of a new mapping. A refusal leaves placement to the first touch.
+    /// Gives a new mapping the policy of `site`, if that has one.
     pub fn place(&self, extent: Extent, site: Site) {
-        let Some(inherited) = self.inherited.as_ref().filter(|_| self.has_choice()) else {
-            return;
-        };
+        let Some(inherited) = &self.inherited else { return };
         let result = match (site, inherited) {
-            (Site::Spread, Policy::Default) => numa::place(extent, &Policy::Interleave(self.homes)),
-            (Site::Spread, _) => return,
+            (Site::Anywhere | Site::Near(_), _) => return,
+            (Site::Interleaved, _) => numa::place(extent, &Policy::Interleave(self.in_turn())),
             // A mere preference could spill outside the nodes that the user named.
-            (Site::On(node), Policy::Bind(_)) => numa::place(extent, &Policy::Bind(self.allowed))
+            (Site::On(node), Policy::Bind(_)) => numa::place(extent, &Policy::Bind(self.allowed()))
                 .map(|()| _ = numa::place_first_on(extent, node)),
-            (Site::On(node), _) => numa::place(extent, &Policy::Prefer(only(node))),
+            (Site::On(node), _) => numa::place(extent, &Policy::Prefer(NodeSet::only(node.0))),
         };
-        fallback::note(Fallback::NoPlacement, result.is_err());
+        // A node that has left the cpuset is invalid, which says nothing of the call.
+        fallback::note(Fallback::NoPlacement, result.is_err_and(|errno| errno.0 != libc::EINVAL));
     }
 
-    /// Lets `extent` take pages from the node of `site` and no other, until it is placed again.
+    /// Whether policies can be set, as far as is known.
+    pub fn can_place(&self) -> bool {
+        self.inherited.is_some() && !fallback::is_in_force(Fallback::NoPlacement)
+    }
+
+    /// Whether only [`Self::fault_in`] can put pages where `site` wants them.
+    pub fn places_by_touch(&self, site: Site) -> bool {
+        site.is_placed() && self.has_choice() && !self.can_place()
+    }
+
+    /// Lets `extent` take pages from the node of `site` and no other, until its policy is replaced.
     pub fn confine(&self, extent: Extent, site: Site) {
-        match site {
-            Site::On(node) if self.has_choice() && self.inherited.is_some() => {
-                _ = numa::place(extent, &Policy::Bind(only(node)));
-            }
-            _ => self.place(extent, site),
+        match site.node().filter(|_| self.inherited.is_some()) {
+            Some(node) => _ = numa::place(extent, &Policy::Bind(NodeSet::only(node.0))),
+            None => self.place(extent, site),
         }
     }
 
-    /// Replaces any policy that the program has set on `extent`. With one node that is not worth a
-    /// trial under a filter.
+    /// Replaces any policy that has been set on `extent`. With one node that is not worth a trial
+    /// under a filter.
     pub fn replace_policy(&self, extent: Extent, site: Site) {
-        if self.has_choice() || !sandbox::is_filtered() {
+        if self.inherited.is_some() || !sandbox::is_filtered() {
             _ = numa::place(extent, &Policy::Default);
             self.place(extent, site);
         }
     }
 
-    /// Whether the kernel has put the page at `address` on another node than that of `site`.
-    pub fn is_astray(&self, address: usize, site: Site) -> bool {
-        let elsewhere = |node| site != Site::On(node) && site != Site::Spread;
-        self.has_choice()
-            && numa::node_of_page(address).is_ok_and(|node| node.is_some_and(elsewhere))
+    /// Calls `touch` on all parts of `extent`, in such a way that their pages land at `site`.
+    pub fn fault_in(&self, extent: Extent, site: Site, mut touch: impl FnMut(Extent)) {
+        let is_away = |node| numa::current_cpu_and_node().is_ok_and(|(_, here)| here != node);
+        let mut touch_from = |node, parts: &mut dyn Iterator<Item = Extent>| {
+            thread::visit(node, || (&mut *parts).for_each(&mut touch));
+            parts.for_each(&mut touch);
+        };
+        match (site, self.can_place()) {
+            _ if !self.has_choice() => touch(extent),
+            (Site::Near(node), true) if is_away(node) => {
+                self.place(extent, Site::On(node));
+                touch(extent);
+                self.replace_policy(extent, site);
+            }
+            (Site::Near(node) | Site::On(node), false) if is_away(node) => {
+                touch_from(node, &mut [extent].into_iter());
+            }
+            (Site::Interleaved, false) => {
+                let nodes = self.in_turn();
+                for (turn, node) in nodes.iter().enumerate() {
+                    let is_due = |part: &Extent| part.start / HUGE_PAGE % nodes.len() == turn;
+                    let mut parts = cut(extent, HUGE_PAGE).filter(is_due).peekable();
+                    if parts.peek().is_some() {
+                        touch_from(Node(node), &mut parts);
+                    }
+                }
+            }
+            _ => touch(extent),
+        }
     }
 
     /// Brings home the fresh huge pages of `extent` that lie on another node. The kernel would rather
     /// take a huge page from there than small ones from a node whose free memory is in pieces.
     pub fn fetch_strays(&self, extent: Extent, site: Site) {
-        let Site::On(node) = site else { return };
-        let huge_pages = extent.start / HUGE_PAGE..extent.end().div_ceil(HUGE_PAGE);
-        for address in huge_pages.map(|huge| extent.start.max(huge * HUGE_PAGE)) {
-            if self.is_astray(address, site) {
-                _ = numa::move_page(address, node);
+        let Some(node) = site.node().filter(|_| self.has_choice() && self.can_place()) else {
+            return;
+        };
+        for part in cut(extent, whereabouts::SAMPLES / 2 * HUGE_PAGE) {
+            if whereabouts::sampled(part).is_some_and(|found| found.iter().any(|it| it != node.0)) {
+                _ = numa::fetch(part, node);
+                self.replace_policy(part, site);
             }
         }
     }
-
-    /// The sites to spill to from `site`, best first: the other homes, then the other allowed nodes,
-    /// each by distance.
-    pub fn neighbours(&self, site: Site) -> impl Iterator<Item = Site> {
-        let Site::On(from) = site else { return None.into_iter().flatten() };
-        let mut left = self.allowed;
-        let onward = core::iter::successors(Some(from), move |&last| {
-            left.words_mut()[last.0 as usize / 64] &= !(1 << (last.0 % 64));
-            Topology::SYSTEM.nearest(from, &narrow(left, &self.homes))
-        });
-        Some(onward.skip(1).map(Site::On)).into_iter().flatten()
-    }
 }
 
-fn only(node: Node) -> NodeSet {
-    let mut nodes = NodeSet::EMPTY;
-    nodes.insert(node.0);
-    nodes
+/// The parts of `extent` between multiples of `unit`.
+fn cut(extent: Extent, unit: usize) -> impl Iterator<Item = Extent> {
+    (extent.start / unit..extent.end().div_ceil(unit)).map(move |index| {
+        Extent::between(extent.start.max(index * unit), extent.end().min((index + 1) * unit))
+    })
 }
 
 /// The `nodes` that are `wanted`, or all of them if none is.
@@ -207,24 +326,31 @@ mod tests {
         NodeSet::parse(list).unwrap()
     }
 
+    /// The site of a thread on node 0, where node 250 has no CPUs.
+    fn site(cpuset: &str, policy: Policy, option: Nodes) -> Site {
+        Plan::of(nodes(cpuset), nodes("0,8"), Some(policy), option).site_under(policy, Node(0))
+    }
+
     #[test]
     fn an_inherited_policy_wins_over_the_option() {
-        let listed = Nodes::Listed(nodes("0"));
-        let bound = Plan::decide(nodes("0,8,250"), Some(Policy::Bind(nodes("8,250"))), &listed);
-        assert_eq!(
-            (bound.allowed, bound.homes, bound.fixed),
-            (nodes("8,250"), nodes("8,250"), None)
-        );
-        let preferred =
-            Plan::decide(nodes("0,8"), Some(Policy::Prefer(nodes("8"))), &Nodes::Interleave);
-        assert_eq!((preferred.allowed, preferred.fixed), (nodes("0,8"), Some(Site::On(Node(8)))));
-        let spread = Plan::decide(nodes("0,8"), Some(Policy::Interleave(nodes("0,8"))), &listed);
-        assert_eq!(spread.fixed, Some(Site::Spread));
+        let (all, listed) = ("0,8,250", Nodes::Listed(nodes("0")));
+        assert_eq!(site(all, Policy::Default, listed), Site::On(Node(0)));
+        assert_eq!(site(all, Policy::Bind(nodes("250")), listed), Site::Near(Node(250)));
+        assert_eq!(site(all, Policy::Prefer(nodes("8")), Nodes::Interleave), Site::Near(Node(8)));
+        assert_eq!(site(all, Policy::Interleave(nodes("0,8")), listed), Site::Anywhere);
+        assert_eq!(site(all, Policy::Local, Nodes::Interleave), Site::Near(Node(0)));
     }
 
     #[test]
     fn a_cpuset_wins_over_a_list() {
-        let plan = Plan::decide(nodes("1-2"), Some(Policy::Default), &Nodes::Listed(nodes("0")));
-        assert_eq!((plan.homes, plan.fixed), (nodes("1-2"), None));
+        let listed = Nodes::Listed(nodes("250"));
+        assert_eq!(site("0,8", Policy::Default, listed), Site::Near(Node(0)));
+    }
+
+    #[test]
+    fn a_node_without_cpus_takes_no_turn_and_is_the_last_to_spill_to() {
+        assert_eq!(site("0,250", Policy::Default, Nodes::Interleave), Site::On(Node(0)));
+        let plan = Plan::of(nodes("0,1,8"), nodes("0,8"), Some(Policy::Default), Nodes::Local);
+        assert!(plan.neighbours(Site::Near(Node(0))).eq([8, 1].map(|it| Site::On(Node(it)))));
     }
 }

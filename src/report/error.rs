@@ -1,6 +1,6 @@
 use core::fmt;
 
-/// Why [`reserve`](crate::reserve) or `OnNode::new` failed.
+/// Why memory could not be reserved, or a node not be used.
 #[derive(Clone, PartialEq, Eq, Debug)]
 #[non_exhaustive]
 pub enum Error {
@@ -12,7 +12,7 @@ pub enum Error {
         /// The limit, in bytes.
         limit: usize,
     },
-    /// RAM, a cgroup or the address space has too little room.
+    /// RAM, the node, a cgroup or the address space has too little room.
     #[non_exhaustive]
     OutOfMemory {
         /// The bytes asked for.

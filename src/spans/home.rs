@@ -18,7 +18,10 @@ fn shard_of(block: &Block) -> &'static Shard {
 
 /// Counts `blocks` of a shard's as freed by a thread of the arena `from`.
 fn count(shard: &Shard, blocks: usize, from: Option<&Arena>) {
-    if let Some(from) = from.filter(|from| from.number != Shards::arena_of(shard.number)) {
+    let own = Shards::arena_of(shard.number);
+    let is_far =
+        |from: &Arena| Arena::numbered(own.into()).is_some_and(|it| it.site.is_far_from(from.site));
+    if let Some(from) = from.filter(|from| from.number != own && is_far(from)) {
         from.counters.cross_node_frees.fetch_add(blocks as u64, Relaxed);
     }
 }

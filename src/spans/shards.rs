@@ -26,7 +26,6 @@ pub enum Client {
     /// Threads without a cache, such as those that are ending.
     Uncached = 0,
     /// `OnNode`, whose spans are never spilled ones.
-    #[cfg(feature = "allocator-api2")]
     Bound = 1,
     /// A heap profile's samples, which no thread so takes for its own.
     #[cfg(feature = "profile")]

@@ -3,6 +3,7 @@
 //! The arithmetic is in `policy::habit`. Here samples are cut, and the kernel is asked about them. A
 //! sample is looked at when its band next asks for a run, so this needs no helper.
 
+use super::writers;
 use crate::cache::quota;
 use crate::pages::region::Region;
 use crate::pages::want::{Purpose, Source, Taken, Want};
@@ -13,6 +14,7 @@ use crate::policy::credit::{Credit, is_dense, spread};
 use crate::policy::habit::{Habit, Sample};
 use crate::policy::units::{KIB, MIB};
 use crate::process::helper_state::HELPER;
+use crate::process::placement::Site;
 use crate::process::settings::settings;
 use crate::process::{budget, fallback, huge_pages};
 use crate::report::Fallback;
@@ -101,19 +103,30 @@ pub fn start_small() {
     UNSURVEYED.store(0, Relaxed);
 }
 
-/// How fresh pages for `want` are to be backed, if the system `has_room`.
-pub(super) fn backing_for(want: &Want, has_room: bool) -> Backing {
+/// How fresh pages for `want` at `site` are to be backed, if the system `has_room`. The kernel may be
+/// `likely_to_stray` from the node for the sake of a huge page.
+pub(super) fn backing_for(
+    want: &Want,
+    site: Site,
+    has_room: bool,
+    likely_to_stray: bool,
+) -> Backing {
     let (bytes, settings) = (want.pages.bytes(), settings());
     let situation = Situation {
         bytes,
-        credit: credit(want.band),
+        credit: if want.is_divided { 0 } else { credit(want.band) },
         written: WRITTEN.load(Relaxed).min(budget::charged()) + bytes,
         forced: settings.options.prefault.filter(|_| want.band != Band::NONE),
         is_packed: want.is_packed(),
-        must_place: settings.plan.has_choice(),
+        must_place: likely_to_stray || (site.is_placed() && settings.plan.has_choice()),
         has_room,
     };
-    backing::decide(situation, huge_pages::are_available)
+    let backing = backing::decide(situation, huge_pages::are_available);
+    let needs_our_touch = settings.plan.places_by_touch(site)
+        && has_room
+        && settings.options.prefault != Some(false)
+        && !is_known_thin(want.band);
+    Backing { prefault: (backing.prefault && !want.is_untouched) || needs_our_touch, ..backing }
 }
 
 impl Evidence {
@@ -141,10 +154,15 @@ pub(super) fn review(want: &Want) {
     fn look(band: Band, sample: &Sample) {
         let pagemap = open_pagemap(band);
         let mut parts = sample.parts().iter().map(|part| Extent::between(part.start, part.end));
-        let is_dense = pagemap.is_some_and(|pagemap| match sample.one_suffices {
-            true => parts.any(|part| are_dense(&pagemap, [part].into_iter())),
-            false => are_dense(&pagemap, parts),
+        let all = parts.clone();
+        let is_dense = pagemap.as_ref().is_some_and(|pagemap| match sample.one_suffices {
+            true => parts.any(|part| are_dense(pagemap, [part].into_iter())),
+            false => are_dense(pagemap, parts),
         });
+        if let Some(pagemap) = pagemap.filter(|_| is_dense && settings().plan.has_choice()) {
+            all.filter(|&part| are_dense(&pagemap, [part].into_iter()))
+                .for_each(|part| writers::observe_sample(band, part, sample.stands_for.is_some()));
+        }
         // Each other thread may ask twice before the one with the sample has written it.
         let patience = 1 + 2 * quota::threads().min(64);
         let mut evidence = EVIDENCE.lock();
@@ -244,7 +262,7 @@ pub(super) fn note(want: &Want, Taken { run, source, patched }: &Taken) {
             evidence.habits[band.index()].offer(start..start + want.bytes);
             evidence.publish(band);
         }
-        Source::Bet(bytes) => sample_if(band, run, bytes.min(want.bytes), |habit, heap| {
+        Source::Bet(bytes) => sample_if(want, run, bytes.min(want.bytes), |habit, heap| {
             habit.credit.owed += bytes;
             heap.owed += bytes;
             habit.credit.wants_proof() || heap.wants_proof()
@@ -252,7 +270,7 @@ pub(super) fn note(want: &Want, Taken { run, source, patched }: &Taken) {
         Source::Reused if want.purpose == Purpose::Block && !has(band, THIN) => {
             let reused = summary.reused.fetch_add(want.bytes, Relaxed) + want.bytes;
             if reused >= summary.reuse_sample_at.load(Relaxed) {
-                sample_if(band, run, want.bytes, |habit, _| habit.is_reuse_sample_due(reused));
+                sample_if(want, run, want.bytes, |habit, _| habit.is_reuse_sample_due(reused));
             }
         }
         _ => {}
@@ -261,12 +279,12 @@ pub(super) fn note(want: &Want, Taken { run, source, patched }: &Taken) {
 
 /// Cuts a window in the first `bytes` of `run` if the band has no sample, and one `is_due`.
 fn sample_if(
-    band: Band,
+    want: &Want,
     run: &Run,
     bytes: usize,
     is_due: impl FnOnce(&mut Habit, &mut Credit) -> bool,
 ) {
-    let len = WINDOW.max(settings().page_size);
+    let (band, len) = (want.band, WINDOW.max(settings().page_size));
     let usable = Extent::new(run.extent().start, bytes).shrunk_to(len);
     let mut guard = EVIDENCE.lock();
     let Evidence { habits, heap, windows } = &mut *guard;
@@ -280,7 +298,7 @@ fn sample_if(
     guard.publish(band);
     drop(guard);
     // Locked or pooled pages can't be cut, and are resident whatever the program does.
-    window.inspect(|&window| contents::cut_window(run, window));
+    window.inspect(|&window| contents::cut_window(run, window, want.is_untouched));
 }
 
 /// Notes that `bytes` lie on small pages that may deserve huge ones.

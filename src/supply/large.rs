@@ -1,8 +1,8 @@
 //! Large blocks: hits in a thread's chunk slots, and otherwise runs and direct mappings.
 
-use super::evidence;
 use super::obtain::{self, Reach, insist, obtain};
 use super::reclaim::{Level, reclaim};
+use super::{evidence, writers};
 use crate::cache::{Cache, life};
 use crate::pages::direct::Direct;
 use crate::pages::want::{Purpose, Want};
@@ -37,9 +37,20 @@ impl Requester {
     }
 
     /// Someone who wants this arena and no other.
-    #[cfg(feature = "allocator-api2")]
     pub fn bound_to(arena: &'static Arena) -> Self {
         Self { arena, cache: None, reach: Reach::Here }
+    }
+
+    /// The same, or one who is bound to the arena of `block` if that is placed memory.
+    pub(super) fn keeping_place_of(self, block: &Large) -> Self {
+        let arena = || match block {
+            Large::Run(run) => Arena::of(run.region()),
+            Large::Direct(direct) => direct.arena(),
+        };
+        let arena = settings().plan.has_several_nodes().then(arena).flatten();
+        arena
+            .filter(|it| it.site.is_placed() && it.site != self.arena.site)
+            .map_or(self, Self::bound_to)
     }
 }
 
@@ -81,7 +92,8 @@ impl Large {
         match self {
             Self::Direct(direct) => direct.free(),
             Self::Run(run) => {
-                if let Some(here) = Arena::current().filter(|here| !here.owns(run.region())) {
+                let site = run.region().account.site;
+                if let Some(here) = Arena::current().filter(|here| here.site.is_far_from(site)) {
                     here.counters.cross_node_frees.fetch_add(1, Relaxed);
                 }
                 let length = run.pages();
@@ -160,7 +172,9 @@ pub fn free(block: Large, layout: Layout) {
     let cache = life::current();
     match block {
         Large::Run(run)
-            if is_chunk(layout) && cache.arena().is_some_and(|it| it.owns(run.region())) =>
+            if is_chunk(layout)
+                && cache.arena().is_some_and(|it| it.owns(run.region()))
+                && writers::may_park(cache, &run) =>
         {
             park(cache, run)
         }
@@ -191,13 +205,12 @@ pub(super) fn note_miss(cache: &Cache) {
 pub(super) fn give_up(run: Run, length: Pages) {
     let bytes = run.pages().bytes();
     // glibc unmaps a block that is no chunk. Here it stays if it is in RAM and on its node.
-    let (extent, site) = (run.extent(), run.region().account.site);
-    let is_astray = |address| settings().plan.is_astray(address, site);
+    let (extent, must_go) = (run.extent(), writers::must_go(&run, length.bytes()));
     if length.bytes() <= CHUNK_MAX {
-        run.release();
+        if must_go { purge::release_now(run) } else { run.release() }
     } else if settings::probe_locking()
+        || must_go
         || (!contents::has_been_used(&run) && evidence::is_barely_written(extent))
-        || [extent.start, extent.end() - 1].into_iter().any(is_astray)
     {
         purge::unmap_block(run).unwrap_or_else(|run| {
             contents::shed(&run);
@@ -240,10 +253,13 @@ pub(super) fn allocate_in_band(
     if !fits_a_region(layout) {
         return map_direct(arena, layout, is_zeroed, 0).map(Large::Direct);
     }
-    cache.filter(|_| is_chunk(layout)).map(note_miss);
+    let cache = cache.filter(|_| is_chunk(layout));
+    cache.map(note_miss);
     let mut want = want_for(layout, band);
     want.is_zeroed = is_zeroed;
-    obtain(arena, &want, reach).ok().map(Large::Run)
+    let run = obtain(arena, &want, reach).ok()?;
+    cache.inspect(|cache| writers::note_chunk(cache, &run));
+    Some(Large::Run(run))
 }
 
 /// Maps a block that no region could hold. The caller sees to the charge for `paid` of its bytes.

@@ -11,13 +11,14 @@ pub mod cleared;
 pub mod evidence;
 pub mod large;
 mod obtain;
+mod page_cache;
 mod reclaim;
 mod reserve;
 pub mod resize;
 pub mod small;
 pub mod stock;
+pub mod writers;
 
-#[cfg(any(feature = "allocator-api2", feature = "profile"))]
 pub use obtain::Reach;
 pub use reclaim::{Level, pending, reclaim};
 pub use reserve::reserve;

@@ -4,7 +4,7 @@
 //! the nearest node with room, and at a limit whatever can be freed anywhere.
 
 use super::reclaim::{Level, reclaim};
-use super::{cleared, evidence, stock};
+use super::{cleared, evidence, page_cache, stock, writers};
 use crate::cache::life;
 use crate::pages::region::Kind;
 use crate::pages::want::{Purpose, Source, Taken, Want};
@@ -40,6 +40,33 @@ pub fn obtain(arena: &'static Arena, want: &Want, reach: Reach) -> Result<Run, S
         return Ok(chunk);
     }
     evidence::review(want);
+    match settings().plan.has_several_nodes() {
+        true => obtain_among_nodes(arena, want, reach),
+        false => find(arena, want, reach).map(|taken| hand_out(want, taken)),
+    }
+}
+
+/// The thread's policy is read only where glibc would take fresh pages, which it would apply to.
+#[inline(never)]
+fn obtain_among_nodes(arena: &'static Arena, want: &Want, reach: Reach) -> Result<Run, Shortage> {
+    let adapted = writers::adapt(arena, want);
+    let taken = find(arena, &adapted, reach)?;
+    let is_new = matches!(taken.source, Source::Bet(_) | Source::Thin(_)) || want.bytes > CHUNK_MAX;
+    if let Some(other) = (is_new && reach == Reach::Nearest).then(life::heed_policy).flatten() {
+        match want.purpose {
+            Purpose::Block => taken.run.release(),
+            _ => taken.run.shelve(false),
+        }
+        return obtain_among_nodes(other, want, Reach::Here);
+    }
+    if settings().plan.expected(taken.run.region().account.site).is_some() {
+        contents::sift(&taken.run);
+    }
+    Ok(hand_out(&adapted, taken))
+}
+
+#[inline]
+fn find(arena: &'static Arena, want: &Want, reach: Reach) -> Result<Taken, Shortage> {
     let taken = match take_resident(arena, want) {
         Some(taken) => taken,
         None if reach == Reach::Easy => grow(arena, want, reach)?,
@@ -53,12 +80,13 @@ pub fn obtain(arena: &'static Arena, want: &Want, reach: Reach) -> Result<Run, S
             })?
         }
     };
-    Ok(hand_out(want, taken))
+    Ok(taken)
 }
 
 /// Takes a run that is resident already, unless the request is likely to leave it unused.
 pub fn take(arena: &Arena, want: &Want) -> Option<Taken> {
     arena.take(want, |source, kind| match source {
+        Source::Bet(_) | Source::Reused if want.is_untouched => false,
         Source::Bet(bytes) => evidence::credit(want.band) >= bytes,
         Source::Reused => {
             kind == Kind::Thin || !want.is_packed() || !evidence::is_known_thin(want.band)
@@ -116,7 +144,9 @@ pub fn hand_out(want: &Want, mut taken: Taken) -> Run {
         && want.bytes <= CHUNK_MAX
         && want.purpose == Purpose::Block
         && want.is_packed()
+        && !want.is_untouched
         && let Some(arena) = Arena::of(taken.run.region())
+        && settings().plan.may_stock(arena.site)
     {
         stock::note_demand(arena, bytes);
     }
@@ -129,6 +159,9 @@ fn grow(home: &'static Arena, want: &Want, reach: Reach) -> Result<Taken, Shorta
     if budget::can_never_hold(bytes) {
         return Err(Shortage::Limit);
     }
+    if let Some(taken) = home.reserved_beside().and_then(|it| it.take(want, |_, _| true)) {
+        return Ok(taken);
+    }
     if make_room_on(home, bytes) {
         return grow_in(home, want);
     }
@@ -137,19 +170,26 @@ fn grow(home: &'static Arena, want: &Want, reach: Reach) -> Result<Taken, Shorta
             .map(Ok)
             .or_else(|| make_room_on(arena, bytes).then(|| grow_in(arena, want)))
     };
-    match (reach == Reach::Nearest).then(|| home.neighbours().find_map(spill_to)).flatten() {
+    let may_spill =
+        reach == Reach::Nearest && !life::has_own_policy() && !settings().plan.is_first_touch();
+    match may_spill.then(|| home.neighbours().find_map(spill_to)).flatten() {
         Some(result) => result.inspect(|_| _ = home.counters.spills.fetch_add(1, Relaxed)),
         // The caller has a plainer request to fall back on, which may spill.
         None if reach == Reach::Easy => Err(Shortage::System),
         // The kernel may yet find room, or reclaim some.
-        None => home.grow(want, Backing::THIN),
+        None => {
+            home.counters.spills.fetch_add(settings().plan.has_choice().into(), Relaxed);
+            home.grow(want, Backing::THIN)
+        }
     }
 }
 
 fn grow_in(arena: &'static Arena, want: &Want) -> Result<Taken, Shortage> {
     let bytes = want.pages.bytes();
     let has_room = budget::charged() + bytes < TOO_SMALL_TO_ASK || make_room(bytes);
-    let backing = evidence::backing_for(want, has_room);
+    page_cache::expect(arena, want);
+    let was_short = arena.site.node().is_some_and(page_cache::was_short);
+    let backing = evidence::backing_for(want, arena.site, has_room, was_short);
     // Idle pages in the other kind of region can't become part of this run, so as many of them go.
     let kind = Arena::kind_for(want, backing);
     let elsewhere = arena.regions().filter(|region| region.kind != kind).map(|region| {

@@ -1,6 +1,7 @@
 //! `reserve`: prefaulting on the user's word.
 
 use super::obtain::insist;
+use super::page_cache;
 use super::reclaim::{Level, reclaim};
 use crate::pages::want::{Purpose, Want};
 use crate::pages::{Arena, contents};
@@ -9,6 +10,7 @@ use crate::policy::band::Band;
 use crate::policy::units::{GIB, HUGE_PAGE};
 use crate::process::budget::{self, Shortage};
 use crate::process::huge_pages;
+use core::sync::atomic::Ordering::Relaxed;
 
 /// A reserve is made of runs no longer than this, which any new region has room for.
 const PIECE: usize = 8 * GIB;
@@ -22,7 +24,10 @@ pub fn reserve(arena: &'static Arena, bytes: usize) -> Result<(), Shortage> {
     if !make_way(arena, bytes) {
         return Err(Shortage::System);
     }
-    reserve_in_pieces(arena, bytes)
+    if let Some(node) = arena.site.node() {
+        page_cache::make_room(node, bytes.saturating_sub(arena.longest_idle().bytes()));
+    }
+    reserve_in_pieces(arena, bytes).inspect(|()| _ = arena.has_reserve.fetch_or(bytes > 0, Relaxed))
 }
 
 /// Gives back the free pages that keep a reserve from fitting under the system's limits, and says

@@ -23,8 +23,10 @@ pub fn resize(
     old: Layout,
     new: Layout,
 ) -> Result<Large, Large> {
-    // The kernel keeps no greater alignment when it moves pages.
-    let may_move = new.align() <= settings().page_size;
+    let requester = requester.keeping_place_of(&block);
+    // The kernel keeps no greater alignment when it moves pages, and adds untouched ones.
+    let may_move = new.align() <= settings().page_size
+        && !settings().plan.places_by_touch(requester.arena.site);
     let (growth, size) = (new.size().saturating_sub(old.size()), old.size().min(new.size()));
     let block = match block {
         Large::Direct(mut direct) if !is_chunk(new) => {

@@ -1,5 +1,6 @@
 //! The stock: memory that the helper prefaults ahead of demand, for bands that are known to be dense.
 
+use super::page_cache;
 use crate::options::HelperMode;
 use crate::pages::Arena;
 use crate::pages::want::{Purpose, Want};
@@ -123,6 +124,7 @@ pub(super) fn has_room(arena: &Arena, step: usize, target: usize) -> bool {
     budget::remaining() > step + 2 * target
         && budget::headroom_after(step).to_prefault > target as isize
         && arena.node_headroom_after(step) > target as isize
+        && arena.site.node().is_none_or(|node| page_cache::make_room(node, step))
 }
 
 /// How long to wait before restocking, if a worker has just called for that.

@@ -16,6 +16,13 @@ pub struct IdSet<const WORDS: usize>([u64; WORDS]);
 impl<const WORDS: usize> IdSet<WORDS> {
     pub const EMPTY: Self = Self([0; WORDS]);
 
+    /// The set of one number, or of none if that is out of range.
+    pub fn only(id: u32) -> Self {
+        let mut set = Self::EMPTY;
+        set.insert(id);
+        set
+    }
+
     /// Reads the kernel's list syntax, `0-3,8`. Spaces may surround any number or stand for a
     /// comma. `None` for any other text, and for a number that is out of range.
     pub fn parse(list: &str) -> Option<Self> {
@@ -42,6 +49,12 @@ impl<const WORDS: usize> IdSet<WORDS> {
     pub fn insert(&mut self, id: u32) -> bool {
         let word = self.0.get_mut((id / u64::BITS) as usize);
         word.map(|word| *word |= 1 << (id % u64::BITS)).is_some()
+    }
+
+    pub fn remove(&mut self, id: u32) {
+        if let Some(word) = self.0.get_mut((id / u64::BITS) as usize) {
+            *word &= !(1 << (id % u64::BITS));
+        }
     }
 
     pub fn contains(&self, id: u32) -> bool {

@@ -20,8 +20,8 @@ pub mod headroom;
 pub mod ids;
 pub mod lock;
 pub mod memory;
+pub mod node_room;
 pub mod numa;
-#[cfg(any(feature = "internal", feature = "pinned"))]
 pub mod numa_maps;
 #[cfg(feature = "internal-counts")]
 pub mod observer;
@@ -37,3 +37,4 @@ pub mod thread;
 pub mod topology;
 #[cfg(all(target_pointer_width = "64", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod vdso;
+pub mod whereabouts;

@@ -1,6 +1,7 @@
 //! Memory policies, and where threads and pages are.
 
 use super::call::{Errno, call};
+use super::file;
 use super::ids::NodeSet;
 use super::memory::{Extent, page_size};
 use super::sandbox::Risky;
@@ -18,6 +19,8 @@ const MPOL_WEIGHTED_INTERLEAVE: usize = 6;
 const MPOL_F_RELATIVE_NODES: usize = 1 << 14;
 const MPOL_MODE_FLAGS: usize = 0b111 << 13;
 const MPOL_F_MEMS_ALLOWED: usize = 1 << 2;
+const MPOL_MF_STRICT: usize = 1;
+const MPOL_MF_MOVE: usize = 2;
 /// The same on every architecture, and not yet in `libc` for all of them.
 const SYS_SET_MEMPOLICY_HOME_NODE: libc::c_long = 450;
 
@@ -49,9 +52,11 @@ fn get_mempolicy(flags: usize) -> Result<(usize, NodeSet), Errno> {
     Ok((mode as usize, nodes))
 }
 
-/// The nodes that this thread's cpuset lets it take memory from.
+/// The nodes that this thread's cpuset lets it take memory from. Docker refuses the call for that.
 pub fn allowed_nodes() -> Result<NodeSet, Errno> {
-    get_mempolicy(MPOL_F_MEMS_ALLOWED).map(|(_, nodes)| nodes)
+    let listed = |line: &str| NodeSet::parse(line.strip_prefix("Mems_allowed_list:")?);
+    let read = |errno| file::find(format_args!("/proc/thread-self/status"), listed).ok_or(errno);
+    get_mempolicy(MPOL_F_MEMS_ALLOWED).map(|(_, nodes)| nodes).or_else(read)
 }
 
 /// This thread's policy, such as `numactl` leaves it.
@@ -84,9 +89,13 @@ pub fn place(extent: Extent, policy: &Policy) -> Result<(), Errno> {
         Policy::Bind(nodes) => (MPOL_BIND, nodes),
         Policy::Interleave(nodes) => (MPOL_INTERLEAVE, nodes),
     };
+    mbind(extent, mode, nodes, 0)
+}
+
+fn mbind(extent: Extent, mode: usize, nodes: &NodeSet, flags: usize) -> Result<(), Errno> {
     let mask = nodes.words().as_ptr().expose_provenance();
     // SAFETY: the kernel reads the mask only, and a policy never changes what memory holds.
-    unsafe { MBIND.call([extent.start, extent.len, mode, mask, MASK_BITS, 0]) }.map(drop)
+    unsafe { MBIND.call([extent.start, extent.len, mode, mask, MASK_BITS, flags]) }.map(drop)
 }
 
 /// Makes `node` the first choice among the several that `extent` was placed on. Needs Linux 5.17.
@@ -111,22 +120,27 @@ pub fn current_cpu_and_node() -> Result<(u32, Node), Errno> {
     Ok((cpu, Node(node)))
 }
 
-/// Asks the kernel to move the page or huge page at `address` to `node`, in small pages if need be.
-pub fn move_page(address: usize, node: Node) -> Result<(), Errno> {
-    let (page, mut status) = (address & !(page_size() - 1), 0_i32);
-    let [pages, nodes] =
-        [(&raw const page).expose_provenance(), (&raw const node.0).expose_provenance()];
-    let arguments = [0, 1, pages, nodes, (&raw mut status).expose_provenance(), 0];
-    // SAFETY: the kernel reads one address and one node and writes one status. The page's contents stay.
-    unsafe { MOVE_PAGES.call(arguments) }.map(drop)
+/// Moves the resident pages of `extent` that lie elsewhere to `node`, in small pages if need be, and
+/// leaves it preferring that node. The kernel reclaims the node's page cache for this. Unlike a fault
+/// under [`Policy::Bind`], it fails rather than kills when there is none left.
+pub fn fetch(extent: Extent, node: Node) -> Result<(), Errno> {
+    let only = NodeSet::only(node.0);
+    let attempt = || mbind(extent, MPOL_BIND, &only, MPOL_MF_MOVE | MPOL_MF_STRICT);
+    // A huge page that had to be split is reported as a failure, even if all its parts were moved.
+    let result = attempt().or_else(|_| attempt());
+    place(extent, &Policy::Prefer(only)).and(result)
+}
+
+/// The node of each of `pages`, or a negative number if it is not resident. None is faulted in.
+pub(super) fn nodes_of_pages(pages: &[usize], nodes: &mut [i32]) -> Result<(), Errno> {
+    let (from, to) = (pages.as_ptr().expose_provenance(), nodes.as_mut_ptr().expose_provenance());
+    // SAFETY: with no target nodes, the kernel only reads so many addresses and writes their statuses.
+    unsafe { MOVE_PAGES.call([0, pages.len().min(nodes.len()), from, 0, to, 0]) }.map(drop)
 }
 
 /// The node that holds the page at `address`, if it is resident. It does not fault the page in.
 pub fn node_of_page(address: usize) -> Result<Option<Node>, Errno> {
-    let (page, mut status) = (address & !(page_size() - 1), -1_i32);
-    let (pages, statuses) = (&raw const page, &raw mut status);
-    let arguments = [0, 1, pages.expose_provenance(), 0, statuses.expose_provenance(), 0];
-    // SAFETY: with no target nodes, the kernel only reads one address and writes one status.
-    unsafe { MOVE_PAGES.call(arguments) }?;
-    Ok(u32::try_from(status).ok().map(Node))
+    let mut node = [-1];
+    nodes_of_pages(&[address & !(page_size() - 1)], &mut node)?;
+    Ok(u32::try_from(node[0]).ok().map(Node))
 }

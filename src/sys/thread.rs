@@ -6,6 +6,7 @@ use super::call::{Errno, call, keeping_errno};
 use super::file;
 use super::ids::CpuSet;
 use super::sandbox::{self, Risky};
+use super::topology::{Node, Topology};
 use core::ffi::{CStr, c_void};
 use core::hash::Hasher;
 use core::mem::MaybeUninit;
@@ -45,7 +46,7 @@ pub fn affinity() -> Result<CpuSet, Errno> {
     affinity_of(process_id())
 }
 
-/// Confines this thread to `cpus`, unless it is already. Only the heap's own threads call it.
+/// Confines this thread to `cpus`, unless it is already. A program's thread only pays a [`visit`].
 pub fn set_affinity(cpus: &CpuSet) -> Result<(), Errno> {
     static SET_AFFINITY: Risky = Risky::new(libc::SYS_sched_setaffinity);
     if affinity_of(0).as_ref() == Ok(cpus) {
@@ -54,6 +55,19 @@ pub fn set_affinity(cpus: &CpuSet) -> Result<(), Errno> {
     let arguments = [0, size_of::<CpuSet>(), cpus.words().as_ptr().expose_provenance()];
     // SAFETY: the kernel reads at most the stated size.
     unsafe { SET_AFFINITY.call(arguments) }.map(drop)
+}
+
+/// Runs `work` on a CPU of `node`, if this thread may go there, and then restores its affinity. Where
+/// memory policies are refused, that is the way to have pages faulted in on a node.
+pub fn visit(node: Node, work: impl FnOnce()) -> bool {
+    let (Ok(own), there) = (affinity_of(0), Topology::SYSTEM.cpus(node)) else { return false };
+    let preferred = Some(own.intersection(&there)).filter(|both| !both.is_empty());
+    let has_gone = set_affinity(&preferred.unwrap_or(there)).is_ok();
+    if has_gone {
+        work();
+        _ = set_affinity(&own);
+    }
+    has_gone
 }
 
 /// A digest of what the main thread may do: its ids, capabilities and filters.

@@ -57,11 +57,7 @@ impl<'a> Topology<'a> {
 
     /// The nodes that exist.
     pub fn online(self) -> NodeSet {
-        self.try_online().unwrap_or_else(|| {
-            let mut only = NodeSet::EMPTY;
-            only.insert(0);
-            only
-        })
+        self.try_online().unwrap_or_else(|| NodeSet::only(0))
     }
 
     /// The nodes that exist, if the kernel says.
@@ -77,6 +73,12 @@ impl<'a> Topology<'a> {
     /// The same, if the kernel says anything of nodes.
     pub fn try_with_memory(self) -> Option<NodeSet> {
         list(format_args!("{}/{NODES}/has_memory", self.root)).or_else(|| self.try_online())
+    }
+
+    /// The nodes that have CPUs; all of them, if the kernel does not say. The memory of any other is
+    /// a slower tier, such as CXL or a GPU's.
+    pub fn with_cpus(self) -> NodeSet {
+        list(format_args!("{}/{NODES}/has_cpu", self.root)).unwrap_or_else(|| self.online())
     }
 
     /// The CPUs that are online, if the kernel says.

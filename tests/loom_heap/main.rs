@@ -29,7 +29,7 @@ mod process {
     pub mod helper_state;
     pub mod peak;
     pub mod permanent;
-    pub use crate::surroundings::{budget, settings};
+    pub use crate::surroundings::{budget, placement, settings};
 }
 
 #[path = "../../src/policy"]

@@ -78,6 +78,10 @@ pub mod budget {
     pub fn refund(_: usize) {}
 }
 
+pub mod placement {
+    pub struct Wishes;
+}
+
 pub mod settings {
     pub struct Settings {
         pub cpus: usize,

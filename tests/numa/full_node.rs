@@ -73,6 +73,7 @@ fn one_block_larger_than_a_node_spills() {
         move_to(node);
         let held = overfill(node, memory(node, "MemFree") + 160 * MIB);
         assert_spilled(&Census::of(&held), node, neighbours(node)[0]);
+        check!(stats().spills, > 0);
     });
 }
 

@@ -1,4 +1,4 @@
-//! By default a block is on the node of the thread that allocates it.
+//! A block that a thread allocates and fills is on its node.
 
 use crate::machine::*;
 use crate::support::kernel::{allowed_cpus, helpers};
@@ -14,17 +14,6 @@ fn figures(node: u32) -> NodeStats {
 fn every_size_is_on_the_threads_node() {
     let Some(nodes) = full_nodes(2) else { return };
     in_child(|| nodes.iter().for_each(|&node| worker_on(node).run(move || allocates_on(node))));
-}
-
-#[test]
-fn it_is_the_allocating_thread_that_counts_and_not_the_first_to_write() {
-    let Some([here, there]) = two_nodes() else { return };
-    Child::new().with("PREFAULT", "off").with("HUGE_PAGES", "off").run(|| {
-        move_to(here);
-        let unwritten = [100 * KIB, CHUNK, 40 * MIB].map(Block::new);
-        let held = worker_on(there).run(|| unwritten.map(Block::fill));
-        Census::of(&held).assert_on(here, "blocks that another node wrote");
-    });
 }
 
 #[test]
@@ -243,7 +232,7 @@ fn node_of_agrees_with_the_kernel() {
 }
 
 #[test]
-fn with_the_policy_calls_refused_prefaulting_still_places_blocks() {
+fn with_the_policy_calls_refused_blocks_are_still_local() {
     let Some(nodes) = two_nodes() else { return };
     let calls = [libc::SYS_mbind, libc::SYS_get_mempolicy, libc::SYS_set_mempolicy];
     Child::new().under(Filter::refusing(&calls, libc::EPERM)).run(|| {

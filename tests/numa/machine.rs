@@ -1,5 +1,6 @@
 //! The machine's nodes, and where the kernel says that pages are. None of it asks the heap.
 
+use crate::support::seccomp::Filter;
 use crate::support::*;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -116,6 +117,28 @@ impl Census {
         Self(counts)
     }
 
+    /// The same where `move_pages` is refused, for the whole of each mapping in which a block starts.
+    pub fn by_numa_maps<'a>(blocks: impl IntoIterator<Item = &'a Block>) -> Self {
+        let maps = fs::read_to_string("/proc/self/numa_maps").unwrap();
+        let start =
+            |line: &str| usize::from_str_radix(line.split(' ').next().unwrap(), 16).unwrap();
+        let lines = BTreeMap::from_iter(maps.lines().map(|line| (start(line), line)));
+        let holding = |block: &Block| {
+            let first = *lines.range(..=block.start().addr()).next_back().unwrap().0;
+            lines.range(first..block.addresses().end)
+        };
+        let mut counts = BTreeMap::new();
+        for line in BTreeMap::from_iter(blocks.into_iter().flat_map(holding)).values() {
+            for (node, pages) in
+                line.split(' ').filter_map(|it| it.strip_prefix('N')?.split_once('='))
+            {
+                *counts.entry(node.parse().unwrap()).or_default() +=
+                    pages.parse::<usize>().unwrap();
+            }
+        }
+        Self(counts)
+    }
+
     pub fn bytes_on(&self, node: u32) -> usize {
         self.0.get(&(node as i32)).map_or(0, |pages| pages * kernel::page_size())
     }
@@ -153,16 +176,32 @@ pub fn allocates_across(nodes: &[u32]) {
     }
 }
 
+pub fn mask_of(nodes: &[u32]) -> [u64; 16] {
+    let mut mask = [0_u64; 16];
+    nodes.iter().for_each(|&node| mask[node as usize / 64] |= 1 << (node % 64));
+    mask
+}
+
+/// Sets this thread's memory policy, and returns a C status.
+pub fn set_policy(mode: i32, nodes: &[u32]) -> i32 {
+    // SAFETY: the kernel reads the stated number of bits.
+    unsafe { libc::syscall(libc::SYS_set_mempolicy, mode, &mask_of(nodes), 1024_usize) as i32 }
+}
+
 impl Child {
     /// Starts the child with a memory policy over `nodes`, as `numactl` does.
     pub fn with_policy(self, mode: i32, nodes: &[u32]) -> Self {
-        let mut mask = [0_u64; 16];
-        nodes.iter().for_each(|&node| mask[node as usize / 64] |= 1 << (node % 64));
-        // SAFETY: this is a plain system call, which reads the stated number of bits.
-        unsafe {
-            self.after("memory policies are refused", move || {
-                libc::syscall(libc::SYS_set_mempolicy, mode, mask.as_ptr(), 1024_usize) as i32
-            })
-        }
+        let nodes = nodes.to_vec();
+        // SAFETY: this is a plain system call.
+        unsafe { self.after("memory policies are refused", move || set_policy(mode, &nodes)) }
+    }
+}
+
+impl Filter {
+    /// What Docker's default profile refuses of the calls for memory and CPUs.
+    pub fn of_docker() -> Self {
+        use libc::{SYS_get_mempolicy, SYS_mbind, SYS_move_pages, SYS_set_mempolicy};
+        let calls = [SYS_get_mempolicy, SYS_set_mempolicy, SYS_mbind, SYS_move_pages, 450];
+        Self::refusing(&calls, libc::EPERM)
     }
 }

@@ -5,7 +5,10 @@
 
 #![cfg(all(target_os = "linux", target_pointer_width = "64"))]
 
+mod asking;
 mod cgroup;
+mod container;
+mod first_touch;
 mod full_node;
 mod inherited;
 mod local;
@@ -13,6 +16,8 @@ mod machine;
 #[cfg(feature = "allocator-api2")]
 mod on_node;
 mod option;
+mod page_cache;
+mod policy;
 #[path = "../heap/support/mod.rs"]
 mod support;
 mod system;

@@ -4,11 +4,11 @@ use crate::machine::*;
 use crate::support::*;
 
 #[test]
-fn interleave_spreads_over_all_nodes() {
+fn interleave_spreads_over_all_nodes_with_cpus() {
     let Some(nodes) = full_nodes(2) else { return };
     Child::new().with("PLACEMENT", "Interleave").run(|| {
         move_to(nodes[0]);
-        allocates_across(&kernel::nodes("has_memory"));
+        allocates_across(&nodes);
     });
 }
 
@@ -18,6 +18,9 @@ fn one_listed_node_serves_every_thread() {
     Child::new().with("PLACEMENT", there.to_string()).run(|| {
         move_to(here);
         allocates_on(there);
+        move_to(there);
+        let unwritten = [100 * KIB, CHUNK, 40 * MIB].map(Block::new);
+        Census::of(&worker_on(here).run(|| unwritten.map(Block::fill))).assert_on(there, "all");
     });
 }
 

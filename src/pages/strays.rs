@@ -1,0 +1,64 @@
+//! Keeps pages that have landed on another node from being reused as their arena's.
+//!
+//! Ordinary memory goes wherever it is first touched. So pages that are handed out untouched are
+//! *unchecked* until the kernel has been asked about them, which it is once, before they serve again.
+
+use super::region::Region;
+use crate::policy::page_map::State;
+use crate::policy::units::GIB;
+use crate::process::budget;
+use crate::process::settings::settings;
+use crate::sys::ids::NodeSet;
+use crate::sys::memory::Extent;
+use crate::sys::topology::Node;
+use crate::sys::{clock, whereabouts};
+use core::ops::Range;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// Without `move_pages` each question walks the whole heap's page tables, which takes some milliseconds
+/// for a gibibyte of small pages. So much may be walked in a second, and so many seconds be saved up.
+const WALKED_PER_SECOND: u64 = GIB as u64;
+const SAVED_UP: u64 = 16;
+
+/// Who asks.
+#[derive(Clone, Copy)]
+pub enum Need {
+    /// It can do without, and leaves half of the allowance to the others.
+    Slight = 2,
+    Great = 1,
+}
+
+/// The nodes that the resident pages of `extent` lie on, unless that would cost too much to find out.
+pub fn nodes_of(extent: Extent, need: Need) -> Option<NodeSet> {
+    /// When the walks so far will have been paid for, in milliseconds.
+    static PAID_AT: AtomicU64 = AtomicU64::new(0);
+    whereabouts::sampled(extent).or_else(|| {
+        let (now, cost) = (clock::millis(), budget::charged() as u64 * 1000 / WALKED_PER_SECOND);
+        let latest = now + SAVED_UP * 1000 / need as u64;
+        let pay = |paid_at: u64| Some(paid_at.max(now) + cost).filter(|&then| then <= latest);
+        PAID_AT.fetch_update(Relaxed, Relaxed, pay).ok().map(|_| whereabouts::counted(extent))
+    })
+}
+
+/// The node on which the region's pages are expected, if they could be on another.
+#[inline]
+pub fn home(region: &Region) -> Option<Node> {
+    settings().plan.expected(region.account.site)
+}
+
+/// Whether the kernel says at once that some of `extent` is not on the region's node.
+pub fn is_astray(region: &Region, extent: Extent) -> bool {
+    let is_other = |home: Node| Some(whereabouts::sampled(extent)?.iter().any(|it| it != home.0));
+    settings().plan.has_choice() && region.account.site.node().and_then(is_other) == Some(true)
+}
+
+pub fn is_unchecked(region: &'static Region, pages: &Range<usize>) -> bool {
+    region.lock().any(pages, |huge| huge.unchecked)
+}
+
+/// Notes that `pages` have been found at home, and so the rest of any huge page among them.
+pub fn approve(region: &'static Region, pages: &Range<usize>) {
+    region.lock().edit(pages, |huge, mask| {
+        huge.unchecked &= if huge.state == State::Huge { 0 } else { !mask };
+    });
+}

@@ -1,0 +1,118 @@
+//! Has the kernel drop a node's page cache before the heap grows there, so that first touches stay on it.
+//!
+//! The kernel spills as soon as a node's free pages run out, however much it could reclaim, and on a
+//! machine that has been up for a while they have run out. `sys::node_room` has the means.
+
+use super::evidence;
+use crate::pages::Arena;
+use crate::pages::want::Want;
+use crate::policy::margins::node_headroom;
+use crate::policy::units::{CHUNK_MAX, MIB};
+use crate::process::budget::{self, Gauge};
+use crate::process::settings::settings;
+use crate::sys::ids::NodeSet;
+use crate::sys::topology::{Node, Topology};
+use crate::sys::{clock, node_room, pagemap};
+use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+/// A smaller heap leaves the cache alone.
+const SMALLEST_HEAP: usize = 4 * MIB;
+
+/// No more than this is dropped for blocks that may never be written.
+const ON_A_GUESS: usize = 512 * MIB;
+
+/// An eighth of the heap is dropped ahead, up to this, since each round has a fixed cost.
+const MOST_AHEAD: usize = 256 * MIB;
+
+/// Milliseconds for which blocks are expected to be written, and a node to stay short.
+const SOON: u64 = 1000;
+
+/// Milliseconds until the next attempt after one that has failed.
+const AFTER_A_FAILURE: u64 = 100;
+
+/// What is known of a node. The fields are not updated together, which costs some accuracy.
+struct Room {
+    free: Gauge,
+    /// What has been handed out lately, less what the process has grown by.
+    unwritten: AtomicUsize,
+    /// The process's size at the latest reading, and its time.
+    anonymous: AtomicUsize,
+    read_at: AtomicU64,
+    short_until: AtomicU64,
+    hopeless_until: AtomicU64,
+    /// How many threads are reclaiming.
+    at_work: AtomicUsize,
+}
+
+// SAFETY: it is made of atomics.
+static ROOMS: [Room; 8 * size_of::<NodeSet>()] = unsafe { core::mem::zeroed() };
+
+impl Room {
+    /// What is free on `node` beyond the blocks that have yet to be written.
+    fn read(&self, node: Node) -> isize {
+        let (now, anonymous) = (clock::millis(), pagemap::anonymous_bytes().unwrap_or(0));
+        let written = anonymous.saturating_sub(self.anonymous.swap(anonymous, Relaxed));
+        let is_recent = now.saturating_sub(self.read_at.swap(now, Relaxed)) < SOON;
+        let unwritten = self.unwritten.load(Relaxed).saturating_sub(written);
+        let unwritten = if is_recent { unwritten.min(ON_A_GUESS) } else { 0 };
+        self.unwritten.store(unwritten, Relaxed);
+        let roughly = match Topology::SYSTEM.meminfo(node, ["MemTotal:", "MemFree:"]) {
+            Some([Some(total), Some(free)]) => node_headroom(total, free),
+            _ => isize::MAX / 2,
+        };
+        let exactly = (roughly < 0).then(|| node_room::free(node)).flatten();
+        exactly.unwrap_or(roughly) - unwritten as isize
+    }
+}
+
+/// Makes room for as much of `want` as is likely to be written, and counts a spill if there is none.
+pub(super) fn expect(arena: &Arena, want: &Want) {
+    let (plan, bytes) = (&settings().plan, want.pages.bytes());
+    let Some(node) = arena.site.node().filter(|_| plan.has_choice()) else { return };
+    let (likely, sure) = match evidence::is_known_thin(want.band) {
+        true => (bytes / 16, bytes / 16),
+        false if evidence::is_known_dense(want.band) => (bytes, bytes),
+        false => (bytes, bytes.min(ON_A_GUESS)),
+    };
+    let fits = || likely <= CHUNK_MAX || plan.read_node_headroom(arena.site) >= likely as isize;
+    if !(make_room(node, sure) && fits()) {
+        arena.counters.spills.fetch_add(1, Relaxed);
+    }
+}
+
+/// Makes room for `bytes` that are about to be written, and says whether there is.
+pub(super) fn make_room(node: Node, bytes: usize) -> bool {
+    let worth_it = settings().plan.has_choice() && budget::charged() + bytes >= SMALLEST_HEAP;
+    let Some(room) = ROOMS.get(node.0 as usize).filter(|_| worth_it) else { return true };
+    if clock::millis() < room.hopeless_until.load(Relaxed) {
+        return false;
+    }
+    let fits = room.free.after(bytes, || room.read(node)) >= 0 || reclaim(room, node, bytes);
+    room.unwritten.fetch_add(bytes, Relaxed);
+    fits
+}
+
+#[cold]
+fn reclaim(room: &Room, node: Node, bytes: usize) -> bool {
+    // The first thread sees to what all of them share.
+    let shared = match room.at_work.fetch_add(1, Relaxed) {
+        0 => room.unwritten.load(Relaxed).min(ON_A_GUESS) + (budget::charged() / 8).min(MOST_AHEAD),
+        _ => 0,
+    };
+    let most = usize::try_from(budget::read_headroom().to_keep).unwrap_or(0);
+    let wanted = (bytes + shared).min(most);
+    let fits = (settings().plan.can_place() && wanted >= bytes && node_room::reclaim(node, wanted))
+        || node_room::free(node).is_none_or(|free| free >= bytes as isize);
+    room.at_work.fetch_sub(1, Relaxed);
+    room.free.expire();
+    let now = clock::millis();
+    room.read_at.store(now, Relaxed);
+    room.short_until.store(now + SOON, Relaxed);
+    room.hopeless_until.store(if fits { 0 } else { now + AFTER_A_FAILURE }, Relaxed);
+    fits
+}
+
+/// Whether the node's free memory is likely to be in pieces, since it was cache a moment ago.
+pub(super) fn was_short(node: Node) -> bool {
+    ROOMS.get(node.0 as usize).is_some_and(|it| clock::millis() < it.short_until.load(Relaxed))
+}

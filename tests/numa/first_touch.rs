@@ -1,0 +1,218 @@
+//! A page lies where it is first touched, or where the program or the kernel then puts it.
+
+use crate::machine::*;
+use crate::support::kernel::{count_faults, on_huge_pages};
+use crate::support::*;
+use std::ops::Range;
+use std::thread;
+
+/// No power of two, so that the parts meet inside huge pages.
+pub const ARRAY: usize = 9 * MIB + 300 * KIB;
+
+fn part(block: &Block, index: usize, parts: usize) -> Range<usize> {
+    let (start, len) = (block.start().addr(), block.size() / parts);
+    start + index * len..start + (index + 1) * len
+}
+
+/// Has a thread on each node write its part of all `arrays` at once, as STREAM does, and returns the
+/// percentage of pages that are on their writer's node.
+pub fn write_in_parts(arrays: &[Block], nodes: &[u32]) -> usize {
+    thread::scope(|scope| {
+        for (index, &node) in nodes.iter().enumerate() {
+            let parts = Vec::from_iter(arrays.iter().map(|it| part(it, index, nodes.len())));
+            scope.spawn(move || {
+                move_to(node);
+                for offset in (0..parts[0].len()).step_by(kernel::page_size()) {
+                    parts.iter().for_each(|part| touch(part.start + offset));
+                }
+            });
+        }
+    });
+    percent_with_writer(arrays, nodes)
+}
+
+fn percent_with_writer(arrays: &[Block], nodes: &[u32]) -> usize {
+    let local = nodes.iter().enumerate().map(|(index, &node)| {
+        Census::of_ranges(arrays.iter().map(|it| part(it, index, nodes.len()))).percent_on(node)
+    });
+    local.sum::<usize>() / nodes.len()
+}
+
+fn touch(address: usize) {
+    // SAFETY: the address is in a block of the test's, and no other thread writes that byte.
+    unsafe { std::ptr::with_exposed_provenance_mut::<u8>(address).write_volatile(1) };
+}
+
+#[test]
+fn arrays_lie_with_their_writers_round_after_round() {
+    let Some(nodes) = full_nodes(2) else { return };
+    for (size, take) in
+        [(8 * MIB, Block::new as fn(_) -> _), (ARRAY, Block::zeroed), (40 * MIB, Block::new)]
+    {
+        in_child(|| {
+            move_to(nodes[0]);
+            // A thread often fills the input of a parallel loop by itself.
+            drop(Block::filled(size));
+            let mut order = nodes.clone();
+            for round in 0..3 {
+                let arrays = [size; 3].map(take);
+                check!(write_in_parts(&arrays, &order), >= 95, "of {size} bytes in round {round}");
+                order.rotate_left(1);
+            }
+        });
+    }
+}
+
+#[test]
+fn arrays_that_are_taken_and_written_one_by_one_do_too() {
+    let Some(nodes) = full_nodes(2) else { return };
+    in_child(|| {
+        move_to(nodes[0]);
+        let _buffers = blocks(96 * MIB, 4 * MIB);
+        let mut arrays = Vec::new();
+        for _ in 0..10 {
+            arrays.push(Block::new(ARRAY));
+            write_in_parts(&arrays[arrays.len() - 1..], &nodes);
+        }
+        // The helper collapses what it can.
+        eventually("huge pages have come", || on_huge_pages() > 100 * MIB);
+        pause(200);
+        check!(percent_with_writer(&arrays, &nodes), >= 95);
+    });
+}
+
+#[test]
+fn long_parts_get_huge_pages() {
+    let Some(nodes) = full_nodes(2) else { return };
+    in_child(|| {
+        move_to(nodes[0]);
+        let arrays = [Block::new(70 * MIB * nodes.len())];
+        write_in_parts(&arrays, &nodes);
+        eventually("huge pages have come", || on_huge_pages() > arrays[0].size() / 10 * 9);
+        check!(percent_with_writer(&arrays, &nodes), >= 95);
+    });
+}
+
+#[test]
+fn what_was_spread_does_not_come_back_as_one_nodes() {
+    let Some(nodes) = full_nodes(2) else { return };
+    for size in [64 * KIB, MIB, CHUNK, 40 * MIB] {
+        in_child(|| {
+            move_to(nodes[0]);
+            // The thread's slots are open, and it is known to fill its own blocks.
+            (0..20).for_each(|_| drop(Block::filled(size.min(CHUNK))));
+            let _in_the_way = Block::filled(size);
+            let arrays = Vec::from_iter((0..(16 * MIB / size).max(1)).map(|_| Block::new(size)));
+            write_in_parts(&arrays, &nodes);
+            drop(arrays);
+            // Small blocks pass through the thread's bins, as they do on glibc.
+            let size = size.max(MIB);
+            let own = blocks(size.max(16 * MIB), size);
+            Census::of(&own).assert_on(nodes[0], format_args!("own blocks of {size}"));
+        });
+    }
+}
+
+#[test]
+fn a_threads_own_buffers_get_huge_pages_and_are_reused() {
+    let Some([_, node]) = two_nodes() else { return };
+    in_child(|| {
+        move_to(node);
+        let (held, faults) = count_faults(|| blocks(128 * MIB, CHUNK));
+        check!(faults, < 128 * MIB / kernel::page_size() / 6);
+        Census::of(&held).assert_on(node, "fresh chunks");
+        drop(held);
+        (0..20).for_each(|_| drop(Block::new(CHUNK)));
+        let hits = numaheap::stats().chunk_hits;
+        let (_, faults) = count_faults(|| (0..4).for_each(|_| drop(Block::filled(CHUNK))));
+        check!(faults, < 16);
+        assert_eq!(numaheap::stats().chunk_hits, hits + 4);
+    });
+}
+
+#[test]
+fn own_buffers_that_are_all_taken_first_get_huge_pages() {
+    let Some([_, node]) = two_nodes() else { return };
+    in_child(|| {
+        move_to(node);
+        let taken = [CHUNK; 16].map(Block::new);
+        let held = taken.map(|block| {
+            // The helper has to see it happen.
+            pause(10);
+            block.fill()
+        });
+        eventually("huge pages have come", || on_huge_pages() > 112 * MIB);
+        Census::of(&held).assert_on(node, "chunks");
+    });
+}
+
+#[test]
+fn the_option_leaves_every_large_block_to_its_first_touch() {
+    let Some(nodes) = full_nodes(2) else { return };
+    Child::new().with("PLACEMENT", "First_Touch").run(|| {
+        move_to(nodes[0]);
+        for size in [MIB, CHUNK] {
+            (0..24).for_each(|_| drop(Block::filled(size)));
+            drop(blocks(64 * MIB, size));
+            let arrays = [size; 3].map(Block::new);
+            assert_eq!(kernel::percent_present(&arrays), 0);
+            worker_on(nodes[1])
+                .run(move || Census::of(&arrays.map(Block::fill)))
+                .assert_on(nodes[1], size);
+        }
+    });
+}
+
+#[test]
+fn the_programs_own_mbind_holds_for_a_fresh_block_and_ends_with_it() {
+    let Some([here, there]) = two_nodes() else { return };
+    in_child(|| {
+        move_to(here);
+        let _buffers = blocks(96 * MIB, CHUNK);
+        for _ in 0..3 {
+            let block = Block::new(16 * MIB);
+            let (mask, range) = (mask_of(&[there]), block.addresses());
+            // SAFETY: the kernel reads the mask, and the block starts on a page.
+            let status = unsafe {
+                libc::syscall(
+                    libc::SYS_mbind,
+                    range.start,
+                    range.len(),
+                    libc::MPOL_BIND,
+                    &mask,
+                    1024,
+                    0,
+                )
+            };
+            assert_eq!(status, 0);
+            Census::of([&block.fill()]).assert_on(there, "the bound block");
+        }
+        Census::of([&Block::filled(16 * MIB)]).assert_on(here, "the next block");
+    });
+}
+
+#[test]
+fn balancing_moves_a_table_to_the_node_that_uses_it() {
+    table_follows_its_user(Child::new());
+}
+
+pub fn table_follows_its_user(child: Child) {
+    let Some([here, there]) = two_nodes() else { return };
+    if std::fs::read_to_string("/proc/sys/kernel/numa_balancing").is_ok_and(|it| it == "0\n") {
+        return skip("it needs kernel.numa_balancing=1");
+    }
+    child.run(|| {
+        move_to(here);
+        let table = blocks(32 * MIB, CHUNK);
+        worker_on(there).run(move || {
+            eventually("the table has moved", || {
+                // The kernel scans a process in proportion to the time that it runs.
+                let start = std::time::Instant::now();
+                while start.elapsed().as_millis() < 200 {
+                    table.iter().flat_map(|it| it.addresses().step_by(4 * KIB)).for_each(touch);
+                }
+                Census::of(&table).percent_on(there) >= 90
+            });
+        });
+    });
+}
