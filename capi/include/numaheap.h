@@ -84,6 +84,10 @@ uint64_t numaheap_thread_freed(void);
  * close to the limit of RAM or of a cgroup. */
 int numaheap_reserve(size_t bytes);
 
+/* The same for any node. The memory serves blocks that are placed there, and the threads that run
+ * there. EINVAL: a bad node. ENOMEM: as above, or the node has too little room. */
+int numaheap_reserve_on(int node, size_t bytes);
+
 /* Gives all free memory back to the kernel, with what any thread has cached or reserved. */
 void numaheap_trim(void);
 
@@ -91,12 +95,21 @@ void numaheap_trim(void);
  * RAM, as when it has never been written, or the kernel will not tell. */
 int numaheap_node_of(const void *address);
 
-/* Like malloc and aligned_alloc, but on one node while that has room. realloc may move the block
- * to its caller's node. EINVAL: a bad node or alignment. ENOMEM: no memory. */
+/* Like malloc and aligned_alloc, but on one node while that has room. realloc keeps the block
+ * there. EINVAL: a bad node or alignment. ENOMEM: no memory. */
 void *numaheap_alloc_on_node(size_t size, int node);
 void *numaheap_aligned_alloc_on_node(size_t alignment, size_t size, int node);
 
-/* Frees such a block, or does nothing with NULL. free does the same, unless the library came in
+#define NUMAHEAP_PLACE_DEFAULT (-1)    /* Where NUMAHEAP_PLACEMENT and the thread's policy say. */
+#define NUMAHEAP_PLACE_INTERLEAVE (-2) /* On all allowed nodes that have CPUs, in turn. */
+
+/* Places what this thread allocates from now on with malloc, new and the like: on a node, or as one of
+ * the above. The blocks lie there whichever thread writes them, and realloc keeps them there. Unless
+ * `previous` is NULL it gets the placement so far, which a second call restores, so scopes nest. A change
+ * empties the thread's cache. Returns 0. EINVAL: a bad node, and nothing has changed. */
+int numaheap_set_placement(int placement, int *previous);
+
+/* Frees a block of this library, or does nothing with NULL. free does the same, unless the library came in
  * through dlopen and so is not the program's malloc. */
 void numaheap_free(void *block);
 

@@ -3,8 +3,9 @@
 use crate::blocks;
 use crate::error::Failure;
 use core::ffi::{c_int, c_void};
+use core::mem::MaybeUninit;
 use core::time::Duration;
-use heap::OnNode;
+use heap::{OnNode, Scope};
 use libc::{EINVAL, ENOENT, ENOMEM};
 use pool::arguments::{node_number, report};
 use pool::error::status;
@@ -69,6 +70,36 @@ extern "C" fn numaheap_thread_freed() -> u64 {
 #[unsafe(no_mangle)]
 extern "C" fn numaheap_reserve(bytes: usize) -> c_int {
     status(heap::reserve(bytes).map_err(Failure::from))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn numaheap_reserve_on(node: c_int, bytes: usize) -> c_int {
+    status(node_number(node).and_then(|node| Ok(heap::reserve_on(node, bytes)?)))
+}
+
+const PLACE_DEFAULT: c_int = -1;
+const PLACE_INTERLEAVE: c_int = -2;
+
+#[unsafe(no_mangle)]
+extern "C" fn numaheap_set_placement(
+    placement: c_int,
+    previous: Option<&mut MaybeUninit<c_int>>,
+) -> c_int {
+    let scope = match placement {
+        PLACE_DEFAULT => Ok(Scope::Default),
+        PLACE_INTERLEAVE => Ok(Scope::Interleave),
+        node => node_number(node).map(Scope::Node),
+    };
+    status(scope.and_then(|scope| {
+        heap::check_scope(scope)?;
+        let before = match heap::enter_scope(scope) {
+            Scope::Default => PLACE_DEFAULT,
+            Scope::Interleave => PLACE_INTERLEAVE,
+            Scope::Node(node) => node as c_int,
+        };
+        previous.map(|previous| previous.write(before));
+        Ok(())
+    }))
 }
 
 #[unsafe(no_mangle)]

@@ -82,6 +82,30 @@ fn arrays_that_are_taken_and_written_one_by_one_do_too() {
 }
 
 #[test]
+fn rayons_collect_lies_with_its_writers() {
+    use rayon::prelude::*;
+    thread_local!(static NODE: std::cell::Cell<u32> = const { std::cell::Cell::new(0) });
+    let Some(nodes) = full_nodes(2) else { return };
+    in_child(|| {
+        move_to(nodes[0]);
+        let (of_workers, pool) = (nodes.clone(), rayon::ThreadPoolBuilder::new());
+        let bind =
+            move |index: usize| _ = (move_to(of_workers[index]), NODE.set(of_workers[index]));
+        let pool = pool.num_threads(nodes.len()).start_handler(bind).build().unwrap();
+        for size in [8 * MIB, 8 * MIB, 8 * MIB, 64 * MIB, 64 * MIB, 140 * MIB * nodes.len() / 2] {
+            let rows = (0..size / (4 * KIB)).into_par_iter().map(|_| (NODE.get(), [0_u32; 1023]));
+            let rows: Vec<_> = pool.install(|| rows.collect());
+            let local = nodes.iter().map(|&node| {
+                let written = rows.iter().filter(|row| row.0 == node);
+                let starts = written.map(|row| std::ptr::from_ref(row).addr());
+                Census::of_ranges(starts.map(|start| start..start + 1)).bytes_on(node)
+            });
+            check!(local.sum::<usize>(), >= size / 10 * 9);
+        }
+    });
+}
+
+#[test]
 fn long_parts_get_huge_pages() {
     let Some(nodes) = full_nodes(2) else { return };
     in_child(|| {
