@@ -3,7 +3,12 @@
 //! Reading it walks all of a process's page tables. But it needs no call that a sandbox forbids, as
 //! Docker's does `move_pages`.
 
-use super::file;
+use core::fmt::Write;
+
+use super::file::{self, File, Text};
+use super::ids::NodeSet;
+use super::memory::{self, Extent, page_size};
+use super::numa::{self, Policy};
 use super::topology::Node;
 
 /// What one line says of a mapping.
@@ -40,7 +45,6 @@ impl<'a> Entry<'a> {
     }
 
     /// Its own policy or else the thread's, in the kernel's words: `default`, `bind:0-1`.
-    #[cfg(feature = "internal")]
     pub fn policy(&self) -> &'a str {
         let spaced = ["prefer (many)", "weighted interleave"];
         let name =
@@ -58,6 +62,52 @@ pub fn each_resident(wanted: impl Fn(usize) -> bool, mut visit: impl FnMut(Node,
     });
 }
 
+/// This thread's policy, even where `get_mempolicy` is refused.
+#[allow(dead_code, reason = "only optional features ask")]
+pub fn thread_policy() -> Option<Policy> {
+    numa::inherited_policy().ok().or_else(policy_as_shown)
+}
+
+/// A mapping with no policy of its own is shown with the thread's. So one is made below all others,
+/// and the file is read no further, which spares the walk through the program's memory.
+fn policy_as_shown() -> Option<Policy> {
+    // From the lowest address that Linux usually allows, and far enough apart that none merge.
+    let mut places = (1..16).map(|index| Extent::new((2 * index - 1) << 16, page_size()));
+    let ours = places.find(|&place| memory::reserve_at(place).is_ok())?;
+    let read = || {
+        let file = File::open(format_args!("/proc/thread-self/numa_maps"))?;
+        let (mut line, mut byte) = (Text::<{ file::CAPACITY }>::new(), [0]);
+        for offset in 0.. {
+            file.fill_from(offset, &mut byte)?;
+            match (byte, Entry::parse(line.as_str())) {
+                ([b'\n'], Some(entry)) if entry.start >= ours.start => {
+                    return parse_policy(entry.policy());
+                }
+                ([b'\n'], _) => line = Text::new(),
+                ([byte], _) => _ = line.write_char(byte.into()),
+            }
+        }
+        None
+    };
+    let policy = read();
+    // SAFETY: the reservation is ours, and was never used.
+    _ = unsafe { memory::unmap(ours) };
+    policy
+}
+
+fn parse_policy(words: &str) -> Option<Policy> {
+    let (mode, nodes) = words.split_once(':').unwrap_or((words, ""));
+    let nodes = NodeSet::parse(nodes)?;
+    Some(match mode.split('=').next()? {
+        "default" => Policy::Default,
+        "local" => Policy::Local,
+        "prefer" | "prefer (many)" => Policy::Prefer(nodes),
+        "bind" => Policy::Bind(nodes),
+        "interleave" | "weighted interleave" => Policy::Interleave(nodes),
+        _ => return None,
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -72,7 +122,14 @@ mod tests {
 
     #[test]
     fn a_policy_may_have_a_space_in_it() {
-        for policy in ["default", "bind=static:1", "prefer (many):0-1", "weighted interleave:0,2"] {
+        let nodes = NodeSet::parse("0,2-3").unwrap();
+        for (policy, meaning) in [
+            ("default", Policy::Default),
+            ("bind=static|balancing:0,2-3", Policy::Bind(nodes)),
+            ("prefer (many):0,2-3", Policy::Prefer(nodes)),
+            ("weighted interleave:0,2-3", Policy::Interleave(nodes)),
+        ] {
+            assert_eq!(parse_policy(policy), Some(meaning));
             for fields in ["", " anon=1 N0=1 kernelpagesize_kB=4"] {
                 assert_eq!(Entry::parse(&format!("10 {policy}{fields}")).unwrap().policy(), policy);
             }

@@ -8,6 +8,7 @@ mod device;
 mod fork;
 mod idle;
 mod mlock;
+mod nodes;
 mod placement;
 mod sandbox;
 mod streams;

@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 use std::thread;
 
 /// A back end whose device hangs from a given node.
-struct Near(u32);
+pub struct Near(pub u32);
 
 // SAFETY: it does nothing.
 unsafe impl Backend for Near {
@@ -23,23 +23,32 @@ unsafe impl Backend for Near {
     }
 }
 
-/// The nodes of the first and the last page of a buffer, if the kernel tells.
-fn nodes_of_buffer(builder: PoolBuilder) -> Option<[u32; 2]> {
-    let buffer = builder.build().unwrap().alloc(2 * MIB + 1).unwrap();
-    let pages = [buffer.as_ptr(), &raw const buffer[2 * MIB]];
-    let (targets, mut nodes) = (ptr::null::<i32>(), [u32::MAX; 2]);
-    // SAFETY: with no target nodes, the kernel reads two addresses and writes two statuses.
+/// The node of each page, if the kernel tells.
+pub fn nodes_of_pages(pages: &[*const u8]) -> Option<Vec<u32>> {
+    let (count, mut nodes) = (pages.len(), vec![u32::MAX; pages.len()]);
+    let (pages, targets, statuses) = (pages.as_ptr(), ptr::null::<i32>(), nodes.as_mut_ptr());
+    // SAFETY: with no target nodes, the kernel reads so many addresses and writes their statuses.
     let result =
-        unsafe { libc::syscall(libc::SYS_move_pages, 0, 2, &pages, targets, &mut nodes, 0) };
+        unsafe { libc::syscall(libc::SYS_move_pages, 0, count, pages, targets, statuses, 0) };
     (result == 0).then_some(nodes)
 }
 
-/// Makes this thread prefer a node, as `numactl --preferred` does, or prefer none.
-fn prefer(node: Option<u32>) {
-    let (mode, mask) = node.map_or((0, 0_u64), |node| (1, 1 << node));
+/// The nodes of the first and the last page of a buffer.
+fn nodes_of_buffer(builder: PoolBuilder) -> Option<[u32; 2]> {
+    let buffer = builder.build().unwrap().alloc(2 * MIB + 1).unwrap();
+    nodes_of_pages(&[buffer.as_ptr(), &raw const buffer[2 * MIB]])?.try_into().ok()
+}
+
+/// Sets this thread's policy, as `numactl` does.
+pub fn set_policy(mode: i32, mask: u64) {
     // SAFETY: the kernel reads 64 bits of the mask.
-    let result = unsafe { libc::syscall(libc::SYS_set_mempolicy, mode, &mask, 65) };
-    assert_eq!(result, 0);
+    assert_eq!(unsafe { libc::syscall(libc::SYS_set_mempolicy, mode, &mask, 65) }, 0);
+}
+
+fn prefer(node: Option<u32>) {
+    let (mode, mask) =
+        node.map_or((libc::MPOL_DEFAULT, 0), |node| (libc::MPOL_PREFERRED, 1 << node));
+    set_policy(mode, mask);
 }
 
 /// Ties this thread to its CPU, does what `numactl --localalloc` does, and returns the node.

@@ -41,12 +41,16 @@ pub fn without_signals<R>(spawn: impl FnOnce() -> R) -> R {
     spawn()
 }
 
-pub fn memory_limit() -> usize {
+pub fn memory_limit(_: Option<u32>) -> usize {
     usize::MAX
 }
 
-pub fn node_near(_: Option<u32>) -> Option<u32> {
-    None
+pub struct Sources;
+
+impl Sources {
+    pub fn new(_: Option<u32>, _: Option<u32>) -> Self {
+        Self
+    }
 }
 
 #[cfg(feature = "cuda")]
@@ -66,20 +70,20 @@ pub unsafe fn can_load(_: &std::ffi::CStr) -> bool {
 pub struct Mapping(std::convert::Infallible);
 
 impl Mapping {
-    pub fn new(_: usize, _: Option<u32>) -> Result<Self, Error> {
+    pub fn new(
+        _: usize,
+        _: &Sources,
+        _: impl Fn(&mut Self) -> Result<(), Error>,
+    ) -> Result<(Self, u32), Error> {
         bail!(Unsupported, "the pinned pool needs Linux")
     }
 
     #[cfg(feature = "cuda")]
     pub fn page() -> Result<Self, Error> {
-        Self::new(0, None)
+        bail!(Unsupported, "the pinned pool needs Linux")
     }
 
     pub fn range(&self) -> Range<usize> {
-        match self.0 {}
-    }
-
-    pub fn node(&self) -> Option<u32> {
         match self.0 {}
     }
 

@@ -16,13 +16,20 @@ pub fn upkeep() -> Option<Duration> {
 
 #[cfg(target_pointer_width = "64")]
 mod present {
+    use crate::policy::margins;
     pub use crate::process::pinned::{count as count_pinned, forget as forget_pinned};
     pub use crate::process::settings::options;
     use crate::supply::{Level, reclaim};
+    use crate::sys::{headroom::Headroom, topology::NodeMemory};
 
-    /// Whether the machine or a cgroup is so short that the heap would keep no free memory.
-    pub fn is_short() -> bool {
-        crate::process::budget::read_system().0.to_keep < 0
+    /// Whether so little is left that the heap would keep no free memory.
+    pub fn is_short_of(bound: Headroom) -> bool {
+        margins::Headroom::UNLIMITED.within(bound.limit, bound.available).to_keep < 0
+    }
+
+    /// What the heap would take from a node before it called it full.
+    pub fn room_on_node(node: NodeMemory) -> usize {
+        margins::node_headroom(node.total, node.available).max(0) as usize
     }
 
     /// Has the heap give up all its free memory.
@@ -35,16 +42,18 @@ mod present {
 #[cfg(not(target_pointer_width = "64"))]
 mod absent {
     use crate::options::{Config, Options};
+    use crate::sys::{headroom::Headroom, topology::NodeMemory};
 
     pub fn options() -> Options {
         Options::resolve_telling(&Config::new(), &mut |_| {})
     }
 
-    /// Whether less than an eighth of a limit is left.
-    pub fn is_short() -> bool {
-        let mut is_short = false;
-        crate::sys::headroom::each(|bound| is_short |= bound.available < bound.limit / 8);
-        is_short
+    pub fn is_short_of(bound: Headroom) -> bool {
+        bound.available < bound.limit / 8
+    }
+
+    pub fn room_on_node(node: NodeMemory) -> usize {
+        node.available.saturating_sub(node.total / 16)
     }
 
     pub fn make_way() {}

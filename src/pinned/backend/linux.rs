@@ -1,14 +1,12 @@
-//! All that the pool asks of Linux: mapping, placing, prefaulting and locking regions.
+//! All that the pool asks of Linux: mapping, prefaulting and locking regions.
 
 use super::heap;
 use crate::pages::mapping;
 use crate::pinned::error::{Bytes, Error, ErrorKind, bail};
 use crate::sys::call::Errno;
 use crate::sys::headroom::{self, Headroom};
-use crate::sys::ids::NodeSet;
 use crate::sys::memory::{self, Advice, Extent};
-use crate::sys::numa::{self, Policy};
-use crate::sys::topology::{Node, Topology};
+use crate::sys::topology::Topology;
 use crate::sys::{self, file, pin};
 use std::ops::Range;
 use std::sync::Once;
@@ -16,7 +14,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{io, mem, thread};
 
-pub use super::heap::{count_pinned, is_short, upkeep};
+pub use super::heap::{count_pinned, upkeep};
+pub use super::sources::{Sources, check_node};
 pub use crate::sys::memory::page_size;
 pub use crate::sys::pin::without_signals;
 #[cfg(feature = "cuda")]
@@ -82,54 +81,23 @@ pub fn is_deserted(ours: usize) -> bool {
     has_ended && threads <= ours + 1
 }
 
-/// The most memory that the machine and its cgroups allow this process.
-pub fn memory_limit() -> usize {
-    tightest(|bound| bound.limit)
+/// The most memory that the machine, the cgroups and the nodes allow a pool, which may have `named` one.
+pub fn memory_limit(named: Option<u32>) -> usize {
+    let limit = |named| Sources::new(named, None).confinement().map_or(usize::MAX, |it| it.limit);
+    tightest(|bound| bound.limit).min(limit(None).max(limit(named)))
+}
+
+/// Whether any of those is so short that the heap would keep no free memory.
+pub fn is_short() -> bool {
+    let mut is_short = Sources::new(None, None).confinement().is_some_and(heap::is_short_of);
+    headroom::each(|bound| is_short |= heap::is_short_of(bound));
+    is_short
 }
 
 fn tightest(figure: fn(Headroom) -> usize) -> usize {
     let mut least = usize::MAX;
     headroom::each(|bound| least = least.min(figure(bound)));
     least
-}
-
-/// The nodes that this thread can take memory from.
-fn usable_nodes() -> NodeSet {
-    let nodes = Topology::SYSTEM.with_memory();
-    let allowed = only_node().is_none().then(numa::allowed_nodes).and_then(Result::ok);
-    allowed.map_or(nodes, |allowed| nodes.intersection(&allowed))
-}
-
-/// The machine's node, if it has only one with memory. There is then nothing to place, and the pool
-/// makes no call about policies, which hardened services are killed for.
-fn only_node() -> Option<u32> {
-    let nodes = Topology::SYSTEM.with_memory();
-    (nodes.len() <= 1).then(|| nodes.first().unwrap_or(0))
-}
-
-/// Fails unless memory can be had from `node`.
-pub fn check_node(node: u32) -> Result<(), Error> {
-    let usable = usable_nodes();
-    if !usable.contains(node) {
-        let usable: Vec<_> = usable.iter().collect();
-        bail!(InvalidInput, "this process has no memory on node {node}; choose one of {usable:?}");
-    }
-    Ok(())
-}
-
-/// The node for a region near a device, or else near this thread; none if `numactl` has named some.
-pub fn node_near(device: Option<u32>) -> Option<u32> {
-    if let Some(node) = only_node() {
-        return Some(node);
-    }
-    let device = match numa::inherited_policy().unwrap_or(Policy::Default) {
-        Policy::Default => device,
-        // The threads that prefault the region may run anywhere, so this too needs a node.
-        Policy::Local => None,
-        _ => return None,
-    };
-    let near = device.map(Node).or_else(|| Some(numa::current_cpu_and_node().ok()?.1))?;
-    Topology::SYSTEM.nearest(near, &usable_nodes()).map(|node| node.0)
 }
 
 /// The node that a PCI device hangs from.
@@ -144,27 +112,30 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// Maps `len` bytes that will be huge pages on `node` once they are touched.
-    pub fn new(len: usize, node: Option<u32>) -> Result<Self, Error> {
+    /// Maps `len` bytes that `fault_in` makes resident, in huge pages from `sources`. It returns them
+    /// with the node that they start on.
+    pub fn new(
+        len: usize,
+        sources: &Sources,
+        fault_in: impl Fn(&mut Self) -> Result<(), Error>,
+    ) -> Result<(Self, u32), Error> {
+        let prepare = || {
+            check_room(len)?;
+            Ok::<_, Error>((sources.plan(len)?, Self::map(len)?))
+        };
         // The heap's idle memory may be what is in the way, in RAM or in addresses.
-        Self::map(len, node).or_else(|_| {
+        let (plan, mut mapping) = prepare().or_else(|_| {
             heap::make_way();
-            Self::map(len, node)
-        })
+            prepare()
+        })?;
+        // SAFETY: the mapping is new, and as long as was planned.
+        let node = unsafe { plan.carry_out(mapping.extent, || fault_in(&mut mapping)) }?;
+        Ok((mapping, node))
     }
 
-    fn map(len: usize, node: Option<u32>) -> Result<Self, Error> {
-        check_room(len)?;
+    fn map(len: usize) -> Result<Self, Error> {
         let huge = Topology::SYSTEM.huge_page_size().filter(|&huge| huge <= len);
-        let place = |extent| {
-            if let Some(node) = node.filter(|_| only_node().is_none()) {
-                let mut nodes = NodeSet::EMPTY;
-                nodes.insert(node);
-                // A refusal costs speed only.
-                let _ = numa::place(extent, &Policy::Prefer(nodes));
-            }
-        };
-        let extent = mapping::map(len, huge.unwrap_or_else(page_size), true, place)
+        let extent = mapping::map(len, huge.unwrap_or_else(page_size), true, |_| ())
             .map_err(|errno| refused(&format!("map {} (see `ulimit -v`)", Bytes(len)), errno))?;
         Ok(Self { extent })
     }
@@ -189,11 +160,6 @@ impl Mapping {
 
     pub fn range(&self) -> Range<usize> {
         self.extent.start..self.extent.end()
-    }
-
-    /// The node of the first page, once that is resident.
-    pub fn node(&self) -> Option<u32> {
-        only_node().or_else(|| numa::node_of_page(self.extent.start).ok()?.map(|node| node.0))
     }
 
     /// Faults every page in, on up to `threads` threads.

@@ -7,6 +7,8 @@ mod heap;
 #[cfg(target_os = "linux")]
 pub mod linux;
 pub mod region;
+#[cfg(target_os = "linux")]
+mod sources;
 mod traits;
 
 #[cfg(not(target_os = "linux"))]

@@ -1,7 +1,7 @@
 //! Pinning and unpinning regions, with `mlock` or through a back end. No lock is held here.
 
 use super::Backend;
-use super::host::{self, Mapping};
+use super::host::{self, Mapping, Sources};
 use crate::pinned::error::{Error, bail};
 use crate::pinned::sync::{AtomicUsize, Mutex, lock};
 use std::ops::Range;
@@ -57,26 +57,28 @@ impl Pinner {
         lock(&self.backend).take()
     }
 
-    /// The node for a region that the calling thread needs.
-    pub fn choose_node(&self) -> Option<u32> {
-        let of_device = || guarded(|| Ok(self.backend().and_then(|it| it.node()))).ok()?;
-        self.node.or_else(|| host::node_near(of_device()))
+    /// The nodes for a region that the calling thread needs.
+    pub fn choose_nodes(&self) -> Sources {
+        let of_device = guarded(|| Ok(self.backend().and_then(|it| it.node())));
+        Sources::new(self.node, of_device.ok().flatten())
     }
 
-    pub fn pin(&self, len: usize, node: Option<u32>) -> Result<Arc<Region>, Error> {
-        let mut mapping = Mapping::new(len, node)?;
-        match self.backend() {
-            None => mapping.lock()?,
-            Some(backend) => {
-                // SAFETY: the pool's fork handlers give a child whatever it can reach of a region.
-                unsafe { mapping.hide_from_children() }?;
-                mapping.prefault(most_threads());
-                // SAFETY: the mapping is new, and the pool keeps it until it has been unpinned.
-                guarded(|| unsafe { backend.pin(slice(mapping.range())) })?;
+    pub fn pin(&self, len: usize, sources: &Sources) -> Result<Arc<Region>, Error> {
+        let backend = self.backend();
+        let (mapping, node) = Mapping::new(len, sources, |mapping| {
+            if backend.is_none() {
+                return mapping.lock();
             }
+            // SAFETY: the pool's fork handlers give a child whatever it can reach of a region.
+            unsafe { mapping.hide_from_children() }?;
+            mapping.prefault(most_threads());
+            Ok(())
+        })?;
+        if let Some(backend) = backend {
+            // SAFETY: the mapping is new, and the pool keeps it until it has been unpinned.
+            guarded(|| unsafe { backend.pin(slice(mapping.range())) })?;
         }
         host::count_pinned(mapping.range().len() as isize);
-        let node = mapping.node().or(node).unwrap_or(0);
         Ok(Arc::new(Region { mapping, node, holds: AtomicUsize::new(0) }))
     }
 

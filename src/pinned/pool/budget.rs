@@ -7,7 +7,7 @@
 use super::central::{Block, Central, Locked, PAUSES, State, in_background};
 use super::limits::Request;
 use super::size::{self, LARGEST_CACHED, SMALLEST_REGION};
-use crate::pinned::backend::host;
+use crate::pinned::backend::host::{self, Sources};
 use crate::pinned::error::{Bytes, Error, ErrorKind};
 use crate::pinned::sync::lock;
 use std::mem;
@@ -94,7 +94,7 @@ impl Central {
             let claim = state.claim(len, len / 2 >= size);
             drop(state);
             let pinned;
-            (state, pinned) = self.pin(claim, self.pinner.choose_node());
+            (state, pinned) = self.pin(claim, &self.pinner.choose_nodes());
             match pinned {
                 Ok(()) => return Ok((state, true)),
                 Err(_) if len > least => len = least,
@@ -140,7 +140,7 @@ impl Central {
         state.budget.has_shared_region = true;
         let claim = state.claim(SMALLEST_REGION, true);
         drop(state);
-        let (state, pinned) = self.pin(claim, self.pinner.choose_node());
+        let (state, pinned) = self.pin(claim, &self.pinner.choose_nodes());
         (state, pinned.is_ok())
     }
 
@@ -171,9 +171,9 @@ impl Central {
         }
         let claim = state.claim(len, true);
         drop(state);
-        let (pool, node) = (self.clone(), self.pinner.choose_node());
+        let (pool, sources) = (self.clone(), self.pinner.choose_nodes());
         let refill = move || {
-            let (mut state, pinned) = pool.pin(claim, node);
+            let (mut state, pinned) = pool.pin(claim, &sources);
             state.budget.target_refused = pinned.is_err();
             pool.note_free(state);
         };
@@ -183,8 +183,8 @@ impl Central {
     }
 
     /// Pins what was claimed, and returns with the lock held so that the caller is served first.
-    fn pin(&self, claim: Claim, node: Option<u32>) -> (Locked<'_>, Result<(), Error>) {
-        let region = self.pinner.pin(claim.len, node);
+    fn pin(&self, claim: Claim, sources: &Sources) -> (Locked<'_>, Result<(), Error>) {
+        let region = self.pinner.pin(claim.len, sources);
         let mut state = self.settle(claim);
         let pinned = region.map(|region| {
             state.budget.has_shared_region |= claim.shared;

@@ -56,10 +56,12 @@ impl PoolBuilder {
         self
     }
 
-    /// The NUMA node to take memory from, while it has some.
+    /// The NUMA node to take all memory from. Its page cache is dropped as needed. When it has no
+    /// room left, or the cpuset no longer has it, growing the pool is an error.
     ///
     /// By default a policy from `numactl` decides; failing that, the node nearest to the back
-    /// end's device; failing that, the node of the thread that makes the pool grow.
+    /// end's device; failing that, the node of the thread that makes the pool grow. When that is
+    /// full, the pool goes on to the nearest allowed node that has CPUs.
     pub fn node(mut self, node: u32) -> Self {
         self.node = Some(node);
         self
@@ -92,11 +94,12 @@ impl PoolBuilder {
     /// Makes the pool, which pins nothing yet.
     ///
     /// # Errors
-    /// If the sizes contradict each other, the node has no memory, or the system is not Linux.
+    /// If the sizes contradict each other, the node has no memory that the cpuset and
+    /// `numactl --membind` allow, or the system is not Linux.
     pub fn build(self) -> Result<PinnedPool, Error> {
         host::prepare()?;
         self.node.map_or(Ok(()), host::check_node)?;
-        let default = || host::memory_limit() / 2;
+        let default = || host::memory_limit(self.node) / 2;
         let max = self.max.unwrap_or_else(|| default().max(self.initial).max(self.target));
         if max == 0 {
             bail!(InvalidInput, "a pinned pool's `max_size` must be more than zero");
