@@ -4,10 +4,10 @@ use std::io::{self, IsTerminal};
 use std::{env, iter};
 
 use super::{Method, Result, Sample, Size, Work, Workload, race};
-use crate::sys::headroom;
 use crate::sys::ids::NodeSet;
 use crate::sys::numa::{self, Policy};
 use crate::sys::topology::{Node, Topology};
+use crate::sys::{headroom, numa_maps};
 
 /// Runs that lie further apart than this factor were not alike, and their median means little.
 const WIDEST_SPREAD: f64 = 1.5;
@@ -80,8 +80,8 @@ fn status(text: &str) {
 
 /// The least that RAM, the cgroups and the nodes that we are confined to have available.
 pub fn free_memory() -> usize {
-    let confined_to = match numa::inherited_policy() {
-        Ok(Policy::Bind(nodes)) => Some(nodes),
+    let confined_to = match numa_maps::thread_policy() {
+        Some(Policy::Bind(nodes)) => Some(nodes),
         _ => numa::allowed_nodes().ok(),
     };
     let on_nodes =

@@ -112,5 +112,6 @@ mod tests {
         assert_eq!(warnings(&[100.0, 120.0], &[90.0, 101.0]), [overlap]);
         assert_eq!(warnings(&[90.0, 101.0], &[100.0, 120.0]), [overlap]);
         assert_eq!(warnings(&[90.0, 99.0], &[100.0, 120.0]), [""; 0]);
+        assert_eq!(warnings(&[100.0, 120.0], &[90.0, 99.0]), [""; 0]);
     }
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::{PROGRAM, folder, numaheap, skip, started_from, succeeds};
+use crate::{PROGRAM, compile, folder, numaheap, skip, started_from, succeeds};
 
 /// Where the band of the probe's chunks ends. Their guards put them in the next.
 const DENSE_MIB: usize = if cfg!(feature = "checked") { 16 } else { 8 };
@@ -93,6 +93,25 @@ fn a_variable_stays_text() {
     };
     assert_eq!(report(&mut doctor())["variables"]["NUMAHEAP_LIBRARY"], value);
     assert!(!succeeds(&mut doctor()).contains('\u{1b}'));
+}
+
+#[test]
+fn in_a_container_it_still_sees_pages_and_asks_for_no_capability_twice() {
+    let contain = compile("contain", "doctor-contained");
+    let open = report(&mut numaheap(&["doctor"]));
+    let plain = report(&mut started_from(&contain, &[PROGRAM, "doctor"]));
+    let nice = report(&mut started_from(&contain, &["--cap-add=SYS_NICE", PROGRAM, "doctor"]));
+    if !Path::new("/proc/self/numa_maps").exists() {
+        return skip("the kernel has no NUMA");
+    }
+    assert!(open["policy"]["mode"].is_string(), "{open:#}");
+    for report in [&plain, &nice] {
+        assert_eq!(report["policy"], open["policy"]);
+        assert!(report["probe"]["nodes"][0]["local_share"].is_number(), "{report:#}");
+    }
+    assert_eq!(plain["sandbox"]["to_allow"]["docker"], "docker run --cap-add SYS_NICE IMAGE");
+    assert_eq!(nice["sandbox"]["forbidden_calls"], json!(["move_pages"]));
+    assert!(nice["sandbox"]["to_allow"]["docker"].as_str().unwrap().contains("seccomp="));
 }
 
 #[test]

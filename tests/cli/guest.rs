@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::doctor::fixes;
-use crate::{PROGRAM, succeeds};
+use crate::{PROGRAM, compile, succeeds};
 
 /// Helpers for the scripts. `mend` runs the first fix that the doctor offers for a problem.
 const PRELUDE: &str = r#"set -e
@@ -20,6 +20,10 @@ scale() { unprivileged numaheap scale --total=32M --runs=1 --json=out "$@" >&2; 
 fn in_guest<const N: usize>(shape: &str, script: &str) -> [Value; N] {
     let mut guest = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/guest/run"));
     guest.args(["--shape", shape, "--with", PROGRAM]);
+    let test = std::thread::current().name().unwrap().to_owned();
+    for program in ["contain", "patient"] {
+        guest.arg("--with").arg(compile(program, &format!("{test}-{program}").replace(':', "-")));
+    }
     let output = succeeds(guest.arg(format!("{PRELUDE}{script}")));
     let documents = serde_json::Deserializer::from_str(&output).into_iter();
     let documents: Vec<Value> = documents.map(Result::unwrap).collect();
@@ -59,6 +63,48 @@ fn doctor_sees_policies_and_cpusets() {
     assert_healthy(&spread, json!([[0, 1], [0, 1]]));
     assert_eq!(fixes(&confined, "policy").len(), 1, "{confined:#}");
     assert_healthy(&mended, json!([[0]]));
+}
+
+#[test]
+#[ignore = "boots QEMU"]
+fn doctor_sees_through_dockers_filter_and_tells_tiers_apart() {
+    let [plain, nice, remote, spread, confined] = in_guest(
+        "tiered",
+        "doctor contain; doctor contain --cap-add=SYS_NICE; doctor numactl --membind=1 contain
+         doctor numactl --interleave=all
+         cd /sys/fs/cgroup; echo +cpuset > cgroup.subtree_control; mkdir job
+         echo 0 > job/cpuset.cpus; echo 1 > job/cpuset.mems; echo $$ > job/cgroup.procs
+         doctor contain",
+    );
+    assert_healthy(&plain, json!([[0], [1]]));
+    assert!(plain["findings"].to_string().contains("--cap-add SYS_NICE"), "{plain:#}");
+    assert_healthy(&nice, json!([[0], [1]]));
+    assert!(!nice["findings"].to_string().contains("SYS_NICE"), "{nice:#}");
+    assert_eq!(fixes(&remote, "policy"), ["numactl --cpunodebind=1 PROGRAM"]);
+    assert_eq!(each(&remote["probe"]["nodes"], "local_share"), json!([0.0, 1.0]));
+    assert!(spread["findings"].to_string().contains("--interleave=0-1 "), "{spread:#}");
+    assert_eq!(each(&confined["nodes"], "allowed"), json!([false, true, false]));
+    assert_eq!(each(&confined["probe"]["nodes"], "found_on"), json!([[1]]));
+    assert!(fixes(&confined, "policy")[0].contains("--cpuset-mems 0 "), "{confined:#}");
+    assert_eq!(confined["problems"], 1, "{confined:#}");
+}
+
+#[test]
+#[ignore = "boots QEMU"]
+fn a_process_is_shown_far_from_its_memory() {
+    let [shown] = in_guest(
+        "two",
+        "mkfifo in ready; numactl --cpunodebind=1 --membind=0 patient <in >ready & exec 3>in
+         read line <ready; numaheap doctor --json --pid $!
+         unprivileged numaheap doctor --pid $! 2>&1 | grep -q 'no permission'",
+    );
+    let far = &shown["memory"]["nodes"][0];
+    assert!(far["node"] == 0 && far["bytes"].as_u64() >= Some(96 << 20), "{shown:#}");
+    assert!(shown["memory"]["policies"]["bind:0"].as_u64() >= Some(96 << 20), "{shown:#}");
+    assert_eq!(shown["huge_pages"]["transparent_bytes"], 16 << 20);
+    assert_eq!(each(&shown["threads"], "node"), json!([1, 1]));
+    let fix = format!("sudo migratepages {} 0 1", shown["process"]["pid"]);
+    assert_eq!(shown["findings"][0]["fix"], fix);
 }
 
 #[test]

@@ -57,3 +57,11 @@ fn folder(name: &str) -> PathBuf {
     fs::create_dir_all(&path).unwrap();
     path.canonicalize().unwrap()
 }
+
+/// Builds one of the C programs beside this file, in the folder of one test.
+fn compile(program: &str, test: &str) -> PathBuf {
+    let built = folder(test).join(program);
+    let source = format!("{}/tests/cli/{program}.c", env!("CARGO_MANIFEST_DIR"));
+    succeeds(Command::new("cc").args([&source, "-pthread", "-o"]).arg(&built));
+    built
+}

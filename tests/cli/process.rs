@@ -2,27 +2,18 @@
 
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 
-use crate::{folder, numaheap, refuses, succeeds};
+use crate::{compile, numaheap, refuses, succeeds};
 
 /// What the patient calls itself and its thread, once it has been made valid UTF-8.
 const NAME: &str = "a) \"\n\u{1b}[2J\u{fffd} (";
 
-/// Builds `patient.c`.
-pub fn build_patient(test: &str) -> PathBuf {
-    let program = folder(test).join("patient");
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/patient.c");
-    succeeds(Command::new("cc").args([source, "-pthread", "-o"]).arg(&program));
-    program
-}
-
-/// The patient once it is ready. It ends when this is dropped.
+/// The patient once it is ready. It ends with its standard input.
 fn patient(test: &str, arguments: &[&str]) -> Child {
-    let mut command = Command::new(build_patient(test));
+    let mut command = Command::new(compile("patient", test));
     command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut child = command.spawn().unwrap();
     BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();

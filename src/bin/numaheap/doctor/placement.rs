@@ -6,6 +6,7 @@ use super::Section;
 use crate::bench::Size;
 use crate::sys::ids::{CpuSet, NodeSet};
 use crate::sys::numa::{self, Policy};
+use crate::sys::numa_maps::thread_policy;
 use crate::sys::topology::{Node, Topology};
 use crate::sys::{file, thread};
 
@@ -22,10 +23,14 @@ pub fn workplaces() -> Vec<(Node, CpuSet)> {
 
 /// The nodes that the inherited policy, or else the cpuset, has this process take memory from.
 pub fn sources() -> NodeSet {
-    match numa::inherited_policy() {
-        Ok(Policy::Prefer(nodes) | Policy::Bind(nodes) | Policy::Interleave(nodes)) => nodes,
-        _ => numa::allowed_nodes().unwrap_or_else(|_| MACHINE.with_memory()),
+    match thread_policy() {
+        Some(Policy::Prefer(nodes) | Policy::Bind(nodes) | Policy::Interleave(nodes)) => nodes,
+        _ => allowed(),
     }
+}
+
+fn allowed() -> NodeSet {
+    numa::allowed_nodes().unwrap_or_else(|_| MACHINE.with_memory())
 }
 
 pub fn nodes() -> Section {
@@ -35,7 +40,7 @@ pub fn nodes() -> Section {
         section.facts = json!([]);
         return section;
     }
-    let (online, mut facts) = (MACHINE.online(), Vec::new());
+    let (online, allowed, mut facts) = (MACHINE.online(), allowed(), Vec::new());
     for node in online.iter().map(Node) {
         let (id, cpus, memory) = (node.0, MACHINE.cpus(node), MACHINE.memory(node));
         let distances = Vec::from_iter(online.iter().map(|to| MACHINE.distance(node, Node(to))));
@@ -48,13 +53,20 @@ pub fn nodes() -> Section {
             Some(it) => format!("{} of {} available", Size(it.available), Size(it.total)),
             None => "no memory".into(),
         };
-        section.say(format!("{id}: {cpu_text}, {memory_text}, distances {distances:?}"));
+        let is_allowed = allowed.contains(id);
+        let remark = match MACHINE.with_memory().contains(id) {
+            true if !is_allowed => "; its memory is outside the cpuset",
+            true if cpus.is_empty() => "; used only when named, or as a last resort",
+            _ => "",
+        };
+        section.say(format!("{id}: {cpu_text}, {memory_text}, distances {distances:?}{remark}"));
         facts.push(json!({
             "node": id,
             "cpus": Vec::from_iter(cpus.iter()),
             "total_bytes": memory.map(|memory| memory.total),
             "available_bytes": memory.map(|memory| memory.available),
             "distances": distances,
+            "allowed": is_allowed,
         }));
     }
     section.facts = facts.into();
@@ -79,20 +91,9 @@ fn split_workplaces(nodes: &NodeSet) -> (NodeSet, NodeSet) {
 
 pub fn policy() -> Section {
     let mut section = Section::new("policy", "Policy");
-    let (policy, allowed) = match (numa::inherited_policy(), numa::allowed_nodes()) {
-        (Ok(policy), Ok(allowed)) => (policy, allowed),
-        (Err(error), _) | (_, Err(error)) => {
-            let error = std::io::Error::from_raw_os_error(error.0);
-            section.say(format!("unknown: {error}"));
-            if MACHINE.with_memory().len() > 1 {
-                section.problem(
-                    "the memory-policy calls are refused, so pages land wherever they are first \
-                     touched; containers need a capability for them",
-                    super::sandbox::DOCKER,
-                );
-            }
-            return section;
-        }
+    let (Some(policy), Ok(allowed)) = (thread_policy(), numa::allowed_nodes()) else {
+        section.say("unknown: the kernel won't say");
+        return section;
     };
     let (mode, nodes) = match policy {
         Policy::Default => ("default", NodeSet::EMPTY),
@@ -112,7 +113,14 @@ pub fn policy() -> Section {
     let sources = sources();
     let (outside, inside) = split_workplaces(&sources);
     let remote = outside.intersection(&MACHINE.with_memory());
-    if matches!(policy, Policy::Interleave(_)) && sources.len() > 1 {
+    let main_tier = sources.intersection(&MACHINE.with_cpus());
+    let interleaves = matches!(policy, Policy::Interleave(_)) && sources.len() > 1;
+    if interleaves && !main_tier.is_empty() && main_tier != sources {
+        section.note(
+            "the inherited policy also spreads pages over nodes without CPUs, which are slower",
+            format!("numactl --interleave={main_tier} PROGRAM"),
+        );
+    } else if interleaves {
         section.note(
             "the inherited policy spreads pages over nodes, and wins over numaheap's placement",
             "numactl --localalloc PROGRAM",
@@ -122,7 +130,10 @@ pub fn policy() -> Section {
             format!("threads on node {remote} get remote memory, from node {sources}"),
             match policy {
                 Policy::Default | Policy::Local if inside.is_empty() => {
-                    format!("echo {remote} | sudo tee /sys/fs/cgroup$(cat /proc/self/cpuset)/cpuset.mems")
+                    format!(
+                        "echo {remote} | sudo tee /sys/fs/cgroup$(cat /proc/self/cpuset)/cpuset.mems  \
+                         # or: docker update --cpuset-mems {remote} CONTAINER"
+                    )
                 }
                 _ if inside.is_empty() => "numactl --localalloc PROGRAM".into(),
                 _ => format!("numactl --cpunodebind={inside} PROGRAM"),

@@ -13,7 +13,8 @@ use crate::bench::{self, Size, percent};
 use crate::options::{HugePages, Nodes};
 use crate::sys;
 use crate::sys::ids::{CpuSet, NodeSet};
-use crate::sys::numa::{self, Policy};
+use crate::sys::numa::Policy;
+use crate::sys::numa_maps::thread_policy;
 use crate::sys::topology::{Node, Topology};
 
 const CHUNK: usize = 8 << 20;
@@ -163,11 +164,15 @@ fn explain_small_pages(section: &mut Section, node: u32) {
 /// Whether the settings mean a thread on `writer` to get pages from `page`'s node.
 fn is_meant(page: Node, writer: Node) -> bool {
     let (sources, machine) = (placement::sources(), Topology::SYSTEM);
-    let is_local = match numa::inherited_policy().unwrap_or(Policy::Default) {
-        Policy::Default => variables::in_force().placement == Nodes::Local,
+    let is_local = match thread_policy().unwrap_or(Policy::Default) {
+        Policy::Default => {
+            !matches!(variables::in_force().placement, Nodes::Listed(_) | Nodes::Interleave)
+        }
         policy => policy == Policy::Local,
     };
-    match machine.nearest(writer, &sources) {
+    // A thread with no memory of its own may pass over a nearer node that has no CPUs.
+    let main_tier = sources.intersection(&machine.with_cpus());
+    match machine.nearest(writer, &main_tier) {
         Some(nearest) if is_local => {
             machine.distance(writer, page) <= machine.distance(writer, nearest)
         }

@@ -20,8 +20,18 @@ const CALLS: [(&str, libc::c_long); 5] = [
 ];
 
 const SYSTEMD: &str = "SystemCallFilter=mbind set_mempolicy_home_node move_pages sched_setaffinity";
-pub const DOCKER: &str = "docker run --cap-add SYS_NICE IMAGE";
-const KUBERNETES: &str = r#"securityContext: {capabilities: {add: ["SYS_NICE"]}}"#;
+
+/// For Docker and Kubernetes, whose default profiles then allow all the calls but `move_pages`.
+const CAPABILITY: [&str; 2] = [
+    "docker run --cap-add SYS_NICE IMAGE",
+    r#"securityContext: {capabilities: {add: ["SYS_NICE"]}}"#,
+];
+
+/// No capability makes them allow that one: it takes a copy of the profile with the call added.
+const OWN_PROFILE: [&str; 2] = [
+    "docker run --cap-add SYS_NICE --security-opt seccomp=PROFILE_WITH_MOVE_PAGES IMAGE",
+    "securityContext: {seccompProfile: {type: Localhost, localhostProfile: PROFILE_WITH_MOVE_PAGES}}",
+];
 
 /// The names of those that fail here, or that would kill.
 #[allow(unsafe_code)]
@@ -48,19 +58,28 @@ pub fn filter() -> Section {
 
     let has_nodes = Topology::SYSTEM.with_memory().len() > 1;
     section.say(format!("the seccomp filter forbids {}", forbidden.join(", ")));
-    section.say(match has_nodes {
-        true => "to allow the heap's calls:",
-        false => "one node needs none of these; to allow the heap's calls on several:",
+    // A container that has SYS_NICE is left with this.
+    let only_costs_time = forbidden == ["move_pages"];
+    section.say(match (has_nodes, only_costs_time) {
+        (false, _) => "one node needs none of these; to allow the heap's calls on several:",
+        (true, true) => "the heap reads numa_maps instead, which is slower; to allow the call:",
+        (true, false) => "to allow the calls that place memory:",
     });
-    for (system, line) in [("systemd", SYSTEMD), ("Docker", DOCKER), ("Kubernetes", KUBERNETES)] {
+    let [docker, kubernetes] = if only_costs_time { OWN_PROFILE } else { CAPABILITY };
+    for (system, line) in [("systemd", SYSTEMD), ("Docker", docker), ("Kubernetes", kubernetes)] {
         section.say(format!("  {system}: {line}"));
         section.facts["to_allow"][system.to_lowercase()] = line.into();
     }
-    // Containers forbid `get_mempolicy` too, which the section on the policy reports.
-    if has_nodes && forbidden.contains(&"mbind") && !forbidden.contains(&"get_mempolicy") {
-        section.problem(
-            "without mbind, pages land wherever they are first touched",
-            format!("sudo systemctl edit UNIT  # under [Service], add: {SYSTEMD}"),
+    if has_nodes && forbidden.contains(&"mbind") {
+        // Containers forbid `get_mempolicy` too, and systemd does not.
+        let fix = match forbidden.contains(&"get_mempolicy") {
+            true => docker.into(),
+            false => format!("sudo systemctl edit UNIT  # under [Service], add: {SYSTEMD}"),
+        };
+        section.note(
+            "without mbind, the heap places pages by touching them from the right CPU; it can't \
+             drop a full node's page cache, or reach a node without CPUs",
+            fix,
         );
     }
     section
