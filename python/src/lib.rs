@@ -25,7 +25,7 @@ mod _native {
             trim, write_profile,
         },
         library::load,
-        numpy::set_numpy_handler,
+        numpy::{numpy_handler, set_numpy_handler},
         pinned::{PinnedBuffer, Pool},
     };
 }

@@ -1,12 +1,14 @@
 //! The handler through which NumPy allocates its arrays' data (NEP 49).
 //!
 //! An array keeps the handler that made it, and may be freed on any thread until the process ends.
-//! So the handler is static, calls nothing of Python's, and lives in code that is never unloaded.
+//! So the handler is static, frees with no help from Python, and lives in code that is never unloaded.
+//! Apart from its heap it does as NumPy's own, so that a program fares as it would preloaded.
 
 use crate::library::library;
 use core::ffi::{c_uint, c_void};
 use core::mem::transmute;
-use core::ptr::NonNull;
+use core::ptr::{NonNull, with_exposed_provenance_mut};
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pyo3::exceptions::PyImportError;
 use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
@@ -21,6 +23,23 @@ struct Heap {
     calloc: unsafe extern "C" fn(usize, usize) -> Block,
     realloc: unsafe extern "C" fn(Block, usize) -> Block,
     free: unsafe extern "C" fn(Block),
+    /// NumPy's setting of the same name.
+    madvise_hugepage: AtomicBool,
+}
+
+impl Heap {
+    /// Asks for huge pages where NumPy would. The heap alone would first fill each size on small ones.
+    fn advised(&self, block: Block, size: usize) -> Block {
+        const LARGE: usize = 4 << 20;
+        if size >= LARGE && !block.is_null() && self.madvise_hugepage.load(Relaxed) {
+            // SAFETY: the first call only reads a setting, and the advice changes no contents.
+            unsafe {
+                let ahead = block.align_offset(libc::sysconf(libc::_SC_PAGESIZE) as usize);
+                libc::madvise(block.byte_add(ahead), size - ahead, libc::MADV_HUGEPAGE);
+            }
+        }
+        block
+    }
 }
 
 /// `PyDataMem_Handler`, version 1.
@@ -37,12 +56,21 @@ struct Handler {
 
 unsafe extern "C" fn malloc(heap: &Heap, size: usize) -> Block {
     // SAFETY: any size will do.
-    unsafe { (heap.malloc)(size) }
+    heap.advised(unsafe { (heap.malloc)(size) }, size)
 }
 
 unsafe extern "C" fn calloc(heap: &Heap, count: usize, size: usize) -> Block {
+    /// Clearing less takes microseconds, and getting the GIL back may take far longer.
+    const SLOW: usize = 1 << 20;
+    let total = count.saturating_mul(size);
     // SAFETY: any size will do.
-    unsafe { (heap.calloc)(count, size) }
+    let zeroes = || heap.advised(unsafe { (heap.calloc)(count, size) }, total);
+    if total < SLOW {
+        return zeroes();
+    }
+    // SAFETY: NumPy calls this with the GIL, and its own handler releases that here too.
+    let address = unsafe { Python::assume_attached() }.detach(|| zeroes().expose_provenance());
+    with_exposed_provenance_mut(address)
 }
 
 /// NumPy takes null for a failure that has left the block, so a size of zero must not free it.
@@ -57,7 +85,8 @@ unsafe extern "C" fn free(heap: &Heap, block: Block, _size: usize) {
     unsafe { (heap.free)(block) }
 }
 
-fn our_handler(py: Python<'_>) -> PyResult<Bound<'_, PyCapsule>> {
+#[pyfunction]
+pub fn numpy_handler(py: Python<'_>, madvise_hugepage: bool) -> PyResult<Bound<'_, PyCapsule>> {
     static HEAP: OnceLock<Heap> = OnceLock::new();
     static HANDLER: OnceLock<Handler> = OnceLock::new();
     const NAME: &[u8] = b"numaheap";
@@ -67,10 +96,12 @@ fn our_handler(py: Python<'_>) -> PyResult<Bound<'_, PyCapsule>> {
         calloc: library().calloc()?,
         realloc: library().realloc()?,
         free: library().free()?,
+        madvise_hugepage: AtomicBool::new(false),
     };
     let mut name = [0; _];
     name[..NAME.len()].copy_from_slice(NAME);
     let context = HEAP.get_or_init(|| heap);
+    context.madvise_hugepage.store(madvise_hugepage, Relaxed);
     let handler = HANDLER.get_or_init(|| Handler {
         name,
         version: 1,
@@ -84,12 +115,12 @@ fn our_handler(py: Python<'_>) -> PyResult<Bound<'_, PyCapsule>> {
     unsafe { PyCapsule::new_with_pointer(py, NonNull::from(handler).cast(), c"mem_handler") }
 }
 
-/// Sets the current context's handler, or with `None` ours, and returns the one that it had.
+/// Sets the current context's handler, and returns the one that it had.
 /// `api` is NumPy's table of C functions.
 #[pyfunction]
 pub fn set_numpy_handler<'py>(
     api: &Bound<'py, PyCapsule>,
-    handler: Option<Bound<'py, PyCapsule>>,
+    handler: &Bound<'py, PyCapsule>,
 ) -> PyResult<Bound<'py, PyAny>> {
     // Places in the table, which hold until the first number of NumPy's version changes.
     const ABI_VERSION: usize = 0;
@@ -100,7 +131,6 @@ pub fn set_numpy_handler<'py>(
     type Version = unsafe extern "C" fn() -> c_uint;
     type SetHandler = unsafe extern "C" fn(*mut PyObject) -> *mut PyObject;
 
-    let handler = handler.map_or_else(|| our_handler(api.py()), Ok)?;
     let table = api.pointer_checked(None)?.cast::<*const c_void>();
     // SAFETY: each entry is read only once those before it have shown that it is there. NumPy
     // borrows the handler, and returns a new reference or raises.

@@ -1,0 +1,69 @@
+"""The program, and the choice of the process's one library."""
+
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+
+import pytest
+from conftest import IS_PRELOADED, PACKAGE, PROGRAM, python, run
+
+pytestmark = pytest.mark.skipif(IS_PRELOADED, reason="these choose what to preload, and run in the other pass")
+
+LIBRARIES = """
+import numaheap, numpy
+with numaheap.use_for_numpy():
+    array = numpy.ones(16 << 20, "u1")
+assert numaheap.stats().live >= array.nbytes
+with open("/proc/self/maps") as maps:
+    print(*{line.split(maxsplit=5)[5].strip() for line in maps if line.endswith(".so\\n") and "heap." in line})
+"""
+
+
+def test_run_preloads_the_packages_library():
+    assert run(PROGRAM, "run", "--", sys.executable, "-c", LIBRARIES) == f"{PACKAGE.resolve()}/libnumaheap.so\n"
+    assert run(sys.executable, "-m", "numaheap", "run", "printenv", "LD_PRELOAD") == f"{PACKAGE.resolve()}/libnumaheap.so\n"
+    assert subprocess.run([PROGRAM, "run", "sh", "-c", "exit 7"]).returncode == 7
+
+
+@pytest.mark.parametrize("variables", [{}, {"LC_CTYPE": "C"}])
+def test_run_passes_on_the_environment_and_signals_as_they_were(variables):
+    def output(*command):
+        return subprocess.check_output(command, env={"PATH": os.defpath} | variables).splitlines()
+
+    assert {it for it in output(PROGRAM, "run", "env") if not it.startswith(b"LD_PRELOAD=")} == set(output("env"))
+    ignored = "grep", "SigIgn", "/proc/self/status"
+    assert output(PROGRAM, "run", *ignored) == output(*ignored)
+
+
+def test_a_preloaded_library_of_any_name_is_the_only_one(tmp_path):
+    other = shutil.copy(PACKAGE / "libnumaheap.so", tmp_path / "their-heap.so")
+    assert python(LIBRARIES, LD_PRELOAD=str(other)) == f"{other}\n"
+
+
+def test_so_is_one_that_another_module_has_loaded(tmp_path):
+    other = shutil.copy(PACKAGE / "libnumaheap.so", tmp_path / "their-heap.so")
+    assert python(f"import ctypes; ctypes.CDLL({str(other)!r})" + LIBRARIES) == f"{other}\n"
+
+
+def test_importing_replaces_no_malloc_and_starts_no_thread():
+    code = """
+        import ctypes, numaheap, os
+        print(hasattr(ctypes.CDLL(None), "numaheap_stats"), len(os.listdir("/proc/self/task")))
+    """
+    assert python(code) == "False 1\n"
+
+
+@pytest.mark.skipif("RELEASED_LIBRARY" not in os.environ, reason="RELEASED_LIBRARY names no older libnumaheap.so")
+def test_an_older_library_serves_what_it_has():
+    older = str(pathlib.Path(os.environ["RELEASED_LIBRARY"]).resolve())
+    code = """
+assert numaheap.stats().allocated == 0 and len(numaheap.PinnedPool().alloc(5)) == 5
+try:
+    numaheap.set_limit(None)
+except NotImplementedError as error:
+    print(error)
+"""
+    libraries, message = python(LIBRARIES + code, LD_PRELOAD=older).splitlines()
+    assert libraries == older and older in message and "numaheap run" in message
