@@ -19,12 +19,14 @@ static HEAP: numaheap::NumaHeap = numaheap::NumaHeap::new();
 /// A metric's name and help, and how to read it for a node.
 type Metric<T> = (&'static str, &'static str, fn(&NodeStats) -> T);
 
-const GAUGES: [Metric<usize>; 6] = [
+const GAUGES: [Metric<usize>; 8] = [
     ("live_bytes", "Blocks that the program holds.", |it| it.live),
     ("resident_bytes", "Pages kept in RAM, without metadata.", |it| it.resident),
     ("peak_bytes", "The most that has been resident.", |it| it.peak),
     ("cached_bytes", "Free blocks in threads' caches.", |it| it.cached),
     ("idle_bytes", "Free pages that are resident.", |it| it.idle),
+    ("fragmented_bytes", "Free blocks that share pages with live ones.", |it| it.fragmented),
+    ("huge_bytes", "Resident memory in huge pages.", |it| it.huge),
     ("stock_bytes", "Prefaulted pages that have not been used yet.", |it| it.stock),
 ];
 
@@ -62,8 +64,30 @@ impl Collector for Heap {
                     .encode_counter::<NoLabelSet, _, u64>(&read(node), None)?;
             }
         }
+        encode_whole_heap(&stats, &mut page)?;
         encode_fallbacks(&stats, page)
     }
+}
+
+/// The figures that no node has.
+fn encode_whole_heap(stats: &Stats, page: &mut DescriptorEncoder) -> fmt::Result {
+    for (name, help, bytes) in [
+        ("metadata_bytes", "The heap's own records.", stats.metadata),
+        ("limit_bytes", "The limit in force, or 0.", stats.limit),
+        ("pinned_bytes", "Pinned by pools.", stats.pinned),
+    ] {
+        page.encode_descriptor(name, help, None, MetricType::Gauge)?
+            .encode_gauge(&(bytes as i64))?;
+    }
+    for (name, help, count) in [
+        ("allocated_bytes", "All the blocks given out.", stats.allocated),
+        ("fresh_bytes", "Memory that came new from the kernel for them.", stats.fresh),
+        ("refusals", "Requests that have failed.", stats.refusals),
+    ] {
+        page.encode_descriptor(name, help, None, MetricType::Counter)?
+            .encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+    }
+    Ok(())
 }
 
 /// A series for each fallback in force, which is what to alert on.
@@ -94,5 +118,6 @@ fn a_scrape_shows_the_live_bytes() {
     let series = page.lines().filter(|line| line.starts_with("numaheap_live_bytes{node=\""));
     let live: usize = series.map(|line| line.split_once(' ').unwrap().1.parse().unwrap_or(0)).sum();
     assert_eq!(live >> 20, 8, "{page}");
+    assert!(page.contains("\nnumaheap_refusals_total 0\n"), "{page}");
     assert!(page.contains("\nnumaheap_small_hits_total{node=") && page.ends_with("# EOF\n"));
 }

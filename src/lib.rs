@@ -130,6 +130,9 @@ pub mod internal {
 #[cfg(all(feature = "internal-capi", target_os = "linux", target_pointer_width = "64"))]
 #[doc(hidden)]
 pub use entry::raw;
+#[cfg(all(feature = "internal-capi", target_os = "linux", target_pointer_width = "64"))]
+#[doc(hidden)]
+pub use heap::write_profile;
 #[cfg(feature = "allocator-api2")]
 pub use on_node::OnNode;
 pub use options::{Config, Helper, HugePages, Placement};
@@ -271,7 +274,7 @@ pub fn set_decay(time: core::time::Duration) {
 }
 
 /// Starts [`Stats::peak`] afresh from what is resident now, and returns the peak so far. The peaks of
-/// the nodes and of the pinned pools start afresh too.
+/// the nodes, of the pinned pools and of a heap profile start afresh too.
 pub fn reset_peak() -> usize {
     heap::reset_peak()
 }

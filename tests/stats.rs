@@ -61,8 +61,21 @@ fn pin(nth: Option<usize>) {
 }
 
 fn kernels_resident() -> usize {
+    kernels("Anonymous:")
+}
+
+fn kernels_faults() -> usize {
+    // SAFETY: the structure is plain integers, and the call fills it.
+    unsafe {
+        let mut usage = std::mem::zeroed();
+        assert_eq!(libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage), 0);
+        usage.ru_minflt as usize
+    }
+}
+
+fn kernels(key: &str) -> usize {
     let rollup = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
-    let line = rollup.lines().find_map(|line| line.strip_prefix("Anonymous:")).unwrap();
+    let line = rollup.lines().find_map(|line| line.strip_prefix(key)).unwrap();
     line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB
 }
 
@@ -102,6 +115,82 @@ fn live_follows_the_program_and_resident_the_kernel() {
 }
 
 #[test]
+fn what_is_not_live_is_accounted_for() {
+    alone_unchecked(NO_HELPER, || {
+        let mut blocks = filled(64 * KIB, KIB);
+        let mut index = 0..;
+        blocks.retain(|_| index.next().unwrap() % 4 == 0);
+        drop(filled(3, 8 * MIB));
+        let now = stats();
+        assert_near(now.fragmented, 48 * MIB, 3 * MIB);
+        assert_near(now.cached + now.idle, 24 * MIB, 6 * MIB);
+        assert!((64 * KIB..2 * MIB).contains(&now.metadata), "{now}");
+        let sum = now.live + now.cached + now.idle + now.fragmented + now.metadata;
+        assert_near(sum, now.resident, 64 * KIB);
+        assert_near(sum, kernels_resident(), 5 * MIB);
+    });
+}
+
+#[test]
+fn huge_pages_are_those_that_the_kernel_counts() {
+    for prefault in ["auto", "on", "off"] {
+        alone_unchecked(&[NO_HELPER[0], ("NUMAHEAP_PREFAULT", prefault)], || {
+            let mut blocks = (filled(32 * KIB, KIB), filled(16, 8 * MIB));
+            for _ in 0..2 {
+                if !stats().fallbacks().contains(&Fallback::NoHugePages) {
+                    assert_near(stats().huge, kernels("AnonHugePages:"), 8 * MIB);
+                }
+                blocks.1.truncate(4);
+                numaheap::trim();
+            }
+        });
+    }
+}
+
+#[test]
+fn fresh_memory_is_what_faults_and_the_rest_is_reuse() {
+    alone_unchecked(
+        &[NO_HELPER[0], ("NUMAHEAP_HUGE_PAGES", "off"), ("NUMAHEAP_PREFAULT", "off")],
+        || {
+            pin(None);
+            // SAFETY: the call has no preconditions.
+            let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+            let (before, faults) = (stats(), kernels_faults());
+            for _ in 0..10 {
+                drop((
+                    filled(2048, 2 * KIB),
+                    filled(1, MIB),
+                    filled(6, 2 * MIB),
+                    filled(1, 40 * MIB),
+                ));
+            }
+            let (after, faults) = (stats(), kernels_faults() - faults);
+            assert_near(
+                (after.allocated - before.allocated) as usize,
+                10 * (57 * MIB + 48 * KIB),
+                MIB / 2,
+            );
+            assert_near((after.fresh - before.fresh) as usize, faults * page, 3 * MIB);
+            assert!(after.fresh < after.allocated / 7, "{after}");
+        },
+    );
+}
+
+#[cfg(feature = "pinned")]
+#[test]
+fn pinned_pools_are_counted_and_remembered_at_exit() {
+    let output = alone(&[("NUMAHEAP_STATS", "on")], || {
+        let pools = [(); 2].map(|()| numaheap::pinned::PinnedPool::builder().build().unwrap());
+        let buffers = pools.each_ref().map(|pool| pool.alloc(MIB).unwrap());
+        let pinned: usize = pools.iter().map(|pool| pool.stats().pinned).sum();
+        assert!(pinned >= 2 * MIB && stats().pinned == pinned);
+        drop((buffers, pools));
+        assert_eq!((stats().pinned, stats().pinned_peak), (0, pinned));
+    });
+    output.inspect(|it| assert!(String::from_utf8_lossy(&it.stderr).contains("\npinned peak ")));
+}
+
+#[test]
 fn hits_and_misses_add_up_to_the_calls() {
     alone_unchecked(NO_HELPER, || {
         pin(None);
@@ -114,8 +203,12 @@ fn hits_and_misses_add_up_to_the_calls() {
             (after.small_hits - before.small_hits, after.small_misses - before.small_misses);
         // The harness's own thread may still be allocating.
         assert!((hits + misses).abs_diff(30_000) < 50 && misses < 50, "{before}\n{after}");
-        assert_eq!((after.chunk_hits, after.chunk_misses), (99, 1));
-        assert!((8 * MIB..9 * MIB).contains(&after.cached), "{after}");
+        // A heap that samples caches no chunks.
+        let (hits, cached) = if cfg!(feature = "profile") { (0, 0) } else { (99, 8) };
+        assert_eq!((after.chunk_hits, after.chunk_misses), (hits, 100 - hits));
+        assert_eq!(after.cached / MIB, cached, "{after}");
+        let bytes = 10_000 * (24 + 4000 + 100 * KIB) + 800 * MIB;
+        assert_near((after.allocated - before.allocated) as usize, bytes + bytes / 50, bytes / 50);
     });
 }
 
@@ -177,16 +270,21 @@ fn the_table_is_printed_at_exit_on_request() {
     let leak = || std::mem::forget(filled(1, 100 * MIB));
     let Some(asked) = alone(&[("NUMAHEAP_STATS", "1")], leak) else { return };
     let table = String::from_utf8(asked.stderr).unwrap();
+    let (title, table) = table.split_once('\n').unwrap();
+    let program = env::current_exe().unwrap();
+    let start = format!("numaheap: {}, pid ", program.file_name().unwrap().display());
+    assert!(title.strip_prefix(&start).is_some_and(|pid| pid.parse::<u32>().is_ok()), "{title}");
     let rows: Vec<Vec<_>> = table.lines().map(|row| row.split_whitespace().collect()).collect();
     assert_eq!(rows[0][..2], ["numaheap", "total"], "{table}");
+    assert!(rows[1][0] == "served" && rows[2][..3] == ["in", "huge", "pages"], "{table}");
     assert!(
         rows[3][0] == "live" && rows[3][1].starts_with("100.") && rows[3][2] == "MiB",
         "{table}"
     );
-    let (fallbacks, figures) = table.trim_end().rsplit_once('\n').map(|(a, b)| (b, a)).unwrap();
-    assert!(fallbacks.starts_with("fallbacks"), "{table}");
-    let figures = figures.split("\ndense sizes").next().unwrap();
-    assert!(figures.lines().all(|row| row.len() == figures.find('\n').unwrap()), "{table}");
+    let (figures, rest) = table.split_once("\ndense sizes").unwrap();
+    assert!(rest.contains("\nfallbacks") && rest.contains("\nprocess anonymous"), "{table}");
+    let width = figures.find('\n').unwrap();
+    assert!(figures.lines().all(|row| row.len() == width || stats().nodes().len() > 1), "{table}");
     assert_eq!(alone(&[], leak).unwrap().stderr, b"");
 }
 
@@ -219,6 +317,19 @@ fn every_figure_is_serialised_with_its_nodes() {
     assert_eq!(json["nodes"][0]["small_hits"], stats.nodes()[0].small_hits);
     assert_eq!(json["fallbacks"].as_array().unwrap().len(), stats.fallbacks().len());
     assert_eq!(serde_json::to_value(Fallback::NoHugePages).unwrap(), "no_huge_pages");
+}
+
+#[cfg(feature = "serde")]
+#[test]
+fn a_line_of_json_has_the_same_names() {
+    let file = format!("{}/stats-{}.jsonl", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    let Some(_) = alone(&[("NUMAHEAP_STATS", &file)], || ()) else { return };
+    let line: serde_json::Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+    fs::remove_file(file).unwrap();
+    let json = serde_json::to_value(stats()).unwrap();
+    for (theirs, ours) in [(&json, &line), (&json["nodes"][0], &line["nodes"][0])] {
+        assert!(theirs.as_object().unwrap().keys().all(|key| ours.get(key).is_some()), "{line}");
+    }
 }
 
 #[test]

@@ -93,7 +93,6 @@ impl Bin {
 
     /// Makes this lap end after `pops` more, from one to [`LAP`]. Returns how far that has moved the
     /// count of pops on, wrapping. Only the owner calls this.
-    #[cfg(feature = "profile")]
     pub fn end_lap_after(&self, pops: u32) -> u64 {
         let (before, count) = (self.pops(), LAP as u32 - pops);
         self.top.store(self.top.load(Relaxed) & POP | count << COUNT_SHIFT, Release);

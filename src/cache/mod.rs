@@ -7,13 +7,13 @@
 #![allow(unsafe_code)]
 
 pub mod bin;
+mod countdown;
 pub mod life;
 mod local;
 pub mod meter;
 pub mod quota;
 mod record;
 pub mod registry;
-#[cfg(feature = "profile")]
 pub mod sampling;
 pub mod slots;
 mod stacks;

@@ -1,6 +1,7 @@
 //! A thread's cache. It lives in the heap's own memory, where other threads can reach it.
 
-use super::bin::{Bin, LAP};
+use super::bin::Bin;
+use super::countdown::Countdown;
 use super::quota::Share;
 use super::slots::Slots;
 use super::stacks::{FIRST_ENTRIES, Stacks};
@@ -56,7 +57,10 @@ pub struct Cache {
     /// The most pages that the thread's latest growing block has reached, and the two before it.
     pub grown_to: [AtomicUsize; 3],
     pub wishes: Wishes,
-    pub laps: Count,
+    /// Pops that its bins no longer count.
+    past_pops: Count,
+    /// The bytes of those, and of its threads' larger blocks.
+    pub bytes_given: Count,
     pub small_misses: Count,
     pub chunk_hits: Count,
     pub chunk_misses: Count,
@@ -68,9 +72,9 @@ pub struct Cache {
     pub(super) task: AtomicU64,
     pub(super) next: Link<Cache>,
     pub(super) next_vacant: Link<Cache>,
+    /// It gets them at its first miss while the heap samples.
+    pub(super) countdowns: Link<[Countdown; Class::COUNT]>,
     first_stacks: [sync::AtomicUsize; FIRST_ENTRIES],
-    #[cfg(feature = "profile")]
-    pub sampling: super::sampling::Sampling,
 }
 
 impl Cache {
@@ -114,11 +118,22 @@ impl Cache {
             + self.slots.bytes()
     }
 
+    /// Takes over the count of so many pops from the bin of `class`. It wraps, and so may be negative.
+    #[inline]
+    pub fn count_pops(&self, class: Class, pops: u64) {
+        self.past_pops.add(pops);
+        self.bytes_given.add(pops.wrapping_mul(class.size() as u64));
+    }
+
+    /// The bytes that all its threads have allocated.
+    pub fn allocated(&self) -> u64 {
+        let popped = Class::all().map(|class| self.bin(class).pops() * class.size() as u64);
+        self.bytes_given.get().wrapping_add(popped.sum())
+    }
+
     /// Its threads' calls for small blocks, the misses among them, and their chunks' hits and misses.
     pub fn tally(&self) -> [i64; 4] {
-        let calls = self.laps.get() * LAP + self.bins.iter().map(Bin::pops).sum::<u64>();
-        #[cfg(feature = "profile")]
-        let calls = calls.wrapping_sub(self.sampling.skipped.load(Relaxed));
+        let calls = self.past_pops.get().wrapping_add(self.bins.iter().map(Bin::pops).sum());
         [calls, self.small_misses.get(), self.chunk_hits.get(), self.chunk_misses.get()]
             .map(|count| count as i64)
     }

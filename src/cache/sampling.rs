@@ -7,96 +7,50 @@
 //! A bin counts its pops anyway, and fails one at the end of each lap. Each class therefore has its
 //! own windows, and a lap is cut short so that it ends on the pop that is to be sampled.
 
-use super::bin::{Bin, LAP};
+use super::countdown::Countdown;
+use super::record::Cache;
 use crate::policy::class::Class;
-use core::hash::{BuildHasher, BuildHasherDefault};
-use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::hash::DefaultHasher;
+use crate::process::permanent;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// The way to the next point, in bytes or in blocks. One thread uses it at a time.
-struct Countdown {
-    /// The interval that it was started for, or zero.
-    interval: AtomicUsize,
-    /// How far off the next point is. At least one.
-    wait: AtomicUsize,
-    /// How much of that point's window lies behind it.
-    rest: AtomicUsize,
+static IS_ON: AtomicBool = AtomicBool::new(false);
+
+/// Whether the heap samples. That is decided before its first block.
+#[inline(always)]
+pub fn is_on() -> bool {
+    cfg!(feature = "profile") || IS_ON.load(Relaxed)
 }
 
-/// A cache's part in sampling. All zeroes has not started.
-pub struct Sampling {
-    classes: [Countdown; Class::COUNT],
-    /// The pops that its bins have counted although they never happened.
-    pub skipped: AtomicU64,
+pub fn switch_on() {
+    IS_ON.store(true, Relaxed);
 }
 
-impl Countdown {
-    const fn new() -> Self {
-        Self { interval: AtomicUsize::new(0), wait: AtomicUsize::new(0), rest: AtomicUsize::new(0) }
+/// How many bytes the block of a miss stands for. It is zero unless the block is to be sampled. The
+/// cache's thread has just retreated from the bin of `class`.
+pub fn weigh_miss(cache: &Cache, class: Class, interval: usize) -> usize {
+    // SAFETY: zeroes are countdowns that have not started.
+    let new =
+        || unsafe { permanent::zeroed() }.map(|it| &*it).inspect(|it| cache.countdowns.set(it));
+    let Some(countdowns) = cache.countdowns.get().or_else(new) else { return 0 };
+    let (countdown, bin) = (&countdowns[class.index()], cache.bin(class));
+    if countdown.is_for(interval) && bin.pops() != 0 {
+        return 0;
     }
-
-    fn is_for(&self, interval: usize) -> bool {
-        self.interval.load(Relaxed) == interval
-    }
-
-    fn start(&self, interval: usize, window: usize) {
-        self.interval.store(interval, Relaxed);
-        self.rest.store(0, Relaxed);
-        self.draw(window);
-    }
-
-    /// Sets out from a point for the one in the next window.
-    fn draw(&self, window: usize) {
-        static DRAWS: AtomicUsize = AtomicUsize::new(0);
-        let random =
-            BuildHasherDefault::<DefaultHasher>::new().hash_one(DRAWS.fetch_add(1, Relaxed));
-        let place = random as usize % window;
-        self.wait.store(self.rest.load(Relaxed).saturating_add(place + 1), Relaxed);
-        self.rest.store(window - 1 - place, Relaxed);
-    }
-
-    /// Moves on by `distance`, and returns how many points lay on the way.
-    fn advance(&self, mut distance: usize, window: usize) -> usize {
-        let mut points = 0;
-        while let Some(beyond) = distance.checked_sub(self.wait.load(Relaxed)) {
-            (distance, points) = (beyond, points + 1);
-            self.draw(window);
-        }
-        self.wait.store(self.wait.load(Relaxed) - distance, Relaxed);
-        points
-    }
-
-    /// The length of a lap after which only whole ones are left before the point.
-    fn next_lap(&self) -> usize {
-        (self.wait.load(Relaxed) - 1) % LAP as usize + 1
-    }
-}
-
-impl Sampling {
-    /// How many bytes the block of this miss stands for. It is zero unless the block is to be sampled.
-    /// The cache's thread has just retreated from `bin`, which is that of `class`.
-    #[inline]
-    pub fn weigh_miss(&self, bin: &Bin, class: Class, interval: usize) -> usize {
-        let countdown = &self.classes[class.index()];
-        if countdown.is_for(interval) && bin.pops() != 0 {
-            return 0;
-        }
-        let window = (interval / class.size()).max(1);
-        let popped = if countdown.is_for(interval) {
-            countdown.next_lap()
-        } else {
-            countdown.start(interval, window);
-            1
-        };
-        let points = countdown.advance(popped, window);
-        let skipped = bin.end_lap_after(countdown.next_lap() as u32);
-        self.skipped.store(self.skipped.load(Relaxed).wrapping_add(skipped), Relaxed);
-        points * window * class.size()
-    }
+    let window = (interval / class.size()).max(1);
+    let popped = if countdown.is_for(interval) {
+        countdown.next_lap()
+    } else {
+        countdown.start(interval, window);
+        1
+    };
+    let points = countdown.advance(popped, window);
+    // The bin now counts pops that never happened.
+    cache.count_pops(class, bin.end_lap_after(countdown.next_lap() as u32).wrapping_neg());
+    points * window * class.size()
 }
 
 /// The same for a block of `size` bytes that no bin counts.
-#[inline]
+#[inline(never)]
 pub fn weigh(size: usize, interval: usize) -> usize {
     thread_local!(static BYTES: Countdown = const { Countdown::new() });
 
@@ -109,20 +63,4 @@ pub fn weigh(size: usize, interval: usize) -> usize {
         }
         countdown.advance(size, interval).saturating_mul(interval)
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_window_has_one_point_and_each_place_the_same_chance() {
-        let (countdown, mut by_place) = (Countdown::new(), [0; 8]);
-        countdown.start(1, 8);
-        for windows in 1..=40_000 {
-            by_place.iter_mut().for_each(|points| *points += countdown.advance(1, 8));
-            assert_eq!(by_place.iter().sum::<usize>(), windows);
-        }
-        assert!(by_place.iter().all(|points| points.abs_diff(5000) < 500), "{by_place:?}");
-    }
 }

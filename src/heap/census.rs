@@ -1,9 +1,11 @@
 //! Gathers the statistics, with no lock.
 //!
-//! The fast paths count no bytes. What is live is what arenas have handed out, less what the
+//! What is live is what arenas have handed out, less what the
 //! caches hold.
 
 use super::hooks::LAYER;
+use super::sampler;
+use crate::cache::life;
 use crate::cache::registry::caches;
 use crate::pages::Arena;
 use crate::policy::band::Band;
@@ -16,6 +18,17 @@ use crate::sys::sync;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub static REFUSALS: AtomicU64 = AtomicU64::new(0);
+
+/// What threads without a cache have allocated.
+static ALLOCATED: AtomicU64 = AtomicU64::new(0);
+
+/// Counts what no bin and no slot has counted.
+pub fn count_allocated(bytes: usize) {
+    match life::attached() {
+        Some(cache) => cache.bytes_given.add(bytes as u64),
+        None => _ = ALLOCATED.fetch_add(bytes as u64, Relaxed),
+    }
+}
 
 pub fn stats() -> Stats {
     let mut stats = Stats::default();
@@ -43,6 +56,8 @@ pub fn stats() -> Stats {
     stats.peak = budget::PEAK.get().max(stats.resident);
     // The options are the first allocation's to choose.
     stats.limit = Arena::all().next().and_then(|_| settings().limit()).unwrap_or(0);
+    stats.allocated =
+        caches().fold(ALLOCATED.load(Relaxed), |sum, it| sum.wrapping_add(it.allocated()));
     (stats.fresh, stats.refusals) = (budget::fresh(), REFUSALS.load(Relaxed));
     (stats.pinned, stats.pinned_peak) = (pinned::bytes(), pinned::PEAK.get());
     Band::all()
@@ -74,6 +89,7 @@ fn resident_in(arena: &Arena) -> usize {
 
 pub fn reset_peak() -> usize {
     Arena::all().for_each(|arena| _ = arena.counters.peak.reset(|| resident_in(arena)));
+    sampler::reset_peak();
     pinned::PEAK.reset(pinned::bytes);
     budget::PEAK.reset(resident)
 }
@@ -89,6 +105,7 @@ fn figures_of(arena: &'static Arena, all_held: &mut usize) -> NodeStats {
             + cleared::bytes_of(arena)
             + LAYER.get().map_or(0, |layer| (layer.cached_in)(arena)),
         idle: arena.total(|totals| &totals.idle) + sum(|shard| shard.sums().spare),
+        huge: arena.total(|totals| &totals.huge),
         stock: arena.total(|totals| &totals.stock),
         prefaulted_by_workers: counters.prefaulted_by_workers.load(Relaxed),
         prefaulted_by_helper: counters.prefaulted_by_helper.load(Relaxed),

@@ -1,6 +1,6 @@
-//! Changes the limit and the decay time while the program runs.
+//! What a program can ask for while it runs.
 //!
-//! Each is one word that the slow paths read afresh. A request that is under way may still go by the
+//! The limit and the decay time are each one word that the slow paths read afresh. A request that is under way may still go by the
 //! old value, as it would had it come a moment earlier.
 
 use super::hooks::LAYER;
@@ -33,4 +33,13 @@ pub fn set_decay(time: Duration) {
         HELPER.wake();
         helper::attend();
     }
+}
+
+/// Writes a profile of what is live to `file`, or returns `None` if the heap does not sample.
+#[cfg(feature = "internal-capi")]
+pub fn write_profile(file: &[u8]) -> Option<std::io::Result<()>> {
+    setup::ensure_from_outside();
+    let write = || super::reports::write_profile(file);
+    let result = crate::cache::sampling::is_on().then(write)?;
+    Some(result.map_err(|errno| std::io::Error::from_raw_os_error(errno.0)))
 }

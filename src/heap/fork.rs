@@ -1,5 +1,7 @@
 //! Carries the heap across `fork`, and keeps the helper out of the way of the program's own calls.
 
+use super::hooks::LAYER;
+use super::{reports, sampler};
 use crate::cache::{life, registry};
 use crate::helper::{self, Afterwards};
 use crate::process::permanent;
@@ -27,7 +29,10 @@ const HAS_LOCKS: u64 = 2;
 /// fixed once the locks before it are held.
 fn each_lock(mut visit: impl FnMut(&'static dyn Hold)) {
     visit(&SETTING_UP);
-    super::hooks::each_lock(&mut visit);
+    visit(&sampler::SYMBOLS);
+    visit(reports::lock());
+    visit(sampler::lock());
+    LAYER.get().inspect(|layer| (layer.each_lock)(&mut visit));
     supply::each_lock(&mut visit);
     registry::each_lock(&mut visit);
     spans::each_lock(&mut visit);
@@ -135,4 +140,5 @@ extern "C" fn after_fork_in_child() {
     helper::reset_in_child(BANS.get() + outer_forks);
     life::after_fork_in_child();
     evidence::start_small();
+    sampler::reset_peak();
 }

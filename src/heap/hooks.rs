@@ -1,6 +1,5 @@
 //! What the heap does for the layers above it that hold blocks or locks of their own.
 
-use super::sampler;
 use crate::pages::Arena;
 use crate::process::permanent::Link;
 use crate::sys::lock::Hold;
@@ -17,8 +16,3 @@ pub struct Layer {
 }
 
 pub(super) static LAYER: Link<Layer> = Link::new();
-
-pub(super) fn each_lock(visit: Visit) {
-    sampler::each_lock(visit);
-    LAYER.get().inspect(|layer| (layer.each_lock)(visit));
-}

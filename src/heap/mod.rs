@@ -15,15 +15,18 @@ pub mod origin;
 #[cfg(all(feature = "internal-capi", not(feature = "checked")))]
 pub mod raw;
 mod refusal;
-#[cfg_attr(not(feature = "profile"), path = "unsampled.rs")]
+mod reports;
 pub mod sampler;
 pub mod scope;
 mod setup;
+pub mod sites;
 #[cfg(test)]
 mod tests;
 
 pub use crate::cache::meter;
 pub use census::{reset_peak, stats};
+#[cfg(feature = "internal-capi")]
+pub use control::write_profile;
 pub use control::{set_decay, set_limit};
 #[cfg(feature = "internal-capi")]
 pub use fork::watch_forks;
@@ -75,7 +78,7 @@ fn allocate_beyond_tiny(layout: Layout, config: &Config) -> *mut u8 {
         return allocate_small(small::best_stocked(class, layout.align()), config);
     }
     match large::take_nearby(layout) {
-        Some(chunk) => sampler::allocated(pointer(chunk.into_address()), layout.size()),
+        Some(chunk) => pointer(chunk.into_address()),
         None => allocate_run(layout, false, config),
     }
 }
@@ -103,11 +106,14 @@ unsafe fn refill_noting_zero(class: Class, config: &Config, note: impl Fn(usize)
     // SAFETY: as the caller promises.
     unsafe { small::retreat(class) };
     let refill = || {
-        let (block, is_zero) = small::refill(class)?;
+        if life::attached().is_none() {
+            census::count_allocated(class.size());
+        }
+        let (block, is_zero) = sampler::take_turn(class).or_else(|| small::refill(class))?;
         is_zero.then(|| note(block.address()));
         Some(block.into_address())
     };
-    sampler::after_miss(class, &note, || after_miss(class.size(), config, refill))
+    after_miss(class.size(), config, refill)
 }
 
 #[inline(never)]
@@ -115,11 +121,22 @@ fn allocate_run(layout: Layout, zeroed: bool, config: &Config) -> *mut u8 {
     let cached = (!zeroed).then(|| large::take(layout)).flatten();
     let allocate =
         || large::allocate(Requester::this_thread()?, layout, zeroed).map(|it| it.address());
-    let block = cached.map_or_else(
-        || after_miss(layout.size(), config, allocate),
-        |it| pointer(it.into_address()),
-    );
-    sampler::allocated(block, layout.size())
+    match cached {
+        Some(chunk) => pointer(chunk.into_address()),
+        None => {
+            let room = layout.pad_to_align().size();
+            note_uncached(after_miss(room, config, allocate), layout.size())
+        }
+    }
+}
+
+/// Counts and perhaps samples a new block that no cache has seen. It may be null.
+#[inline(always)]
+fn note_uncached(block: *mut u8, size: usize) -> *mut u8 {
+    if !block.is_null() {
+        census::count_allocated(size);
+    }
+    sampler::allocated(block, size)
 }
 
 /// Surrounds an allocation that no cache could serve with what such a call owes the heap.
@@ -179,7 +196,6 @@ pub unsafe fn free(block: *mut u8, layout: Layout) {
                 let class = block.class();
                 return free_small(block, class);
             }
-            sampler::freeing(block);
             if !large::put(block, layout) {
                 free_run(block, layout);
             }
@@ -205,7 +221,10 @@ unsafe fn free_small(block: Block, class: Class) {
     #[inline(never)]
     unsafe fn foreign(block: Block, class: Class) {
         // SAFETY: as the caller promises.
-        unsafe { small::put_foreign(block, class).unwrap_or_else(|block| flush(block, class)) }
+        unsafe {
+            let kept = sampler::free_small(block).or_else(|block| small::put_foreign(block, class));
+            kept.unwrap_or_else(|block| flush(block, class));
+        }
     }
 
     #[cold]
@@ -218,7 +237,7 @@ unsafe fn free_small(block: Block, class: Class) {
 
     // SAFETY: as the caller promises.
     unsafe {
-        if let Err(block) = small::put(block, class).or_else(sampler::free_small) {
+        if let Err(block) = small::put(block, class) {
             foreign(block, class);
         }
     }
@@ -228,6 +247,7 @@ unsafe fn free_small(block: Block, class: Class) {
 /// As for [`Large::from_parts`].
 #[inline(never)]
 unsafe fn free_run(block: usize, layout: Layout) {
+    sampler::freeing(block);
     // SAFETY: as the caller promises.
     large::free(unsafe { Large::from_parts(block, layout) }, layout);
     helper::attend();
@@ -265,7 +285,7 @@ fn outgrow(layout: Layout, config: &Config) -> *mut u8 {
         resize::start_growing(requester);
         resize::allocate_growing(requester, layout).map(|it| it.address())
     });
-    sampler::allocated(block, layout.size())
+    note_uncached(block, layout.size())
 }
 
 /// # Safety
@@ -276,7 +296,11 @@ unsafe fn resize_large(block: usize, old: Layout, new: Layout, config: &Config) 
     let owned = unsafe { Large::from_parts(block, old) };
     let resize =
         || resize::resize(Requester::this_thread()?, owned, old, new).ok().map(|it| it.address());
-    sampler::resizing(block, new.size(), || after_miss(new.size(), config, resize))
+    let resized = sampler::resizing(block, new.size(), || after_miss(new.size(), config, resize));
+    if !resized.is_null() {
+        census::count_allocated(new.size().saturating_sub(old.size()));
+    }
+    resized
 }
 
 pub fn reserve(bytes: usize) -> Result<(), Error> {

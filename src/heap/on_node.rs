@@ -1,6 +1,6 @@
 //! Allocation on a named node. It goes past the threads' caches, which follow their threads.
 
-use super::{sampler, setup};
+use super::setup;
 use crate::cache::life;
 use crate::helper;
 use crate::pages::Arena;
@@ -19,6 +19,7 @@ use core::alloc::Layout;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 #[cfg(feature = "allocator-api2")]
 use {
+    super::sampler,
     crate::spans::Block,
     crate::supply::{large::Large, resize},
     crate::sys::memory::pointer,
@@ -123,7 +124,7 @@ fn allocate_in(arena: Option<&'static Arena>, layout: Layout, zeroed: bool) -> *
         // SAFETY: the block is new, and this long.
         unsafe { block.write_bytes(0, layout.size()) };
     }
-    sampler::allocated(block, layout.size())
+    super::note_uncached(block, layout.size())
 }
 
 /// # Safety

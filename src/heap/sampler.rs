@@ -1,83 +1,60 @@
-//! Keeps the stacks of sampled blocks while they live, for `profile`.
+//! Keeps the stacks of sampled blocks while they live, for heap profiles.
 //!
-//! A sampled small block comes from a shard that no thread owns. Freeing it so leaves the fast path
-//! as any other shard's block does, and only then is it recognised. Every other block is looked for
-//! when it is freed, behind a filter that spares most of them the lock.
+//! No hit in a cache knows of it. A sampled small block comes from a shard that no thread owns, so
+//! freeing it leaves the fast path as any other shard's block does. No chunk is cached while the heap
+//! samples, and a large block is looked for when it is freed, behind a filter that spares most the lock.
 
-use crate::cache::{life, sampling};
+use super::sites::{Books, DEPTH, Moment, Sample, Site};
+use crate::cache::life;
+use crate::cache::sampling::{self, is_on};
+use crate::helper::chore;
 use crate::policy::class::Class;
-use crate::policy::units::MIB;
+use crate::process::settings::settings;
 use crate::spans::{Block, Client};
-use crate::supply::{Reach, small};
+use crate::supply::Reach;
+use crate::supply::small::{self, Found};
+use crate::sys::buffer::Buffer;
 use crate::sys::lock::{Hold, Lock};
-use crate::sys::memory::pointer;
-use crate::sys::table::{Table, Zeroable};
+use crate::sys::{stack, sync};
 use core::cell::Cell;
 use core::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
-
-/// The innermost frames that are kept. An unoptimised build spends twenty on reaching the heap.
-const DEPTH: usize = 64;
-
-/// Enough that threads rarely meet, and that a profile holds each one's lock only briefly.
-const SHELVES: usize = 64;
 
 /// With 32 GiB live at the default interval, a third of these are still zero.
 const FILTER_BITS: u32 = 14;
 
-/// Taking a stack costs microseconds, a small share of the time to write this much.
-static INTERVAL: AtomicUsize = AtomicUsize::new(2 * MIB);
+/// Zero until the program sets one.
+static INTERVAL: AtomicUsize = AtomicUsize::new(0);
 
 /// The bytes that are allocated for each sample.
 pub fn interval() -> usize {
-    INTERVAL.load(Relaxed)
-}
-
-pub fn set_interval(bytes: usize) {
-    INTERVAL.store(bytes, Relaxed);
-}
-
-#[derive(Clone, Copy)]
-pub struct Sample {
-    pub size: usize,
-    /// How many bytes it stands for.
-    pub weight: usize,
-    depth: usize,
-    addresses: [usize; DEPTH],
-}
-
-// SAFETY: it is made of integers.
-unsafe impl Zeroable for Sample {}
-
-impl Sample {
-    /// Return addresses, innermost first.
-    pub fn stack(&self) -> &[usize] {
-        &self.addresses[..self.depth]
+    match INTERVAL.load(Relaxed) {
+        0 => settings().options.profile_sample,
+        bytes => bytes,
     }
 }
 
-#[repr(align(128))]
-struct Shelf(Lock<Table<Sample>>);
+#[cfg(feature = "profile")]
+pub fn set_interval(bytes: usize) {
+    INTERVAL.store(bytes.max(1), Relaxed);
+}
 
-// SAFETY: all zeroes is an open lock around an empty table.
-static SAMPLES: [Shelf; SHELVES] = unsafe { core::mem::zeroed() };
+// SAFETY: all zeroes is an open lock around empty books.
+static BOOKS: Lock<Books> = unsafe { core::mem::zeroed() };
 
 /// How many samples have each hash. A block is counted before the program gets it, so whoever frees
 /// it cannot read zero.
 static FILTER: [AtomicU32; 1 << FILTER_BITS] = [const { AtomicU32::new(0) }; 1 << FILTER_BITS];
 
-#[inline]
-fn place_of(block: usize) -> (&'static AtomicU32, &'static Shelf) {
-    let hash = block.wrapping_mul(0xd6e8_feb8_6659_fd93) >> (usize::BITS - FILTER_BITS);
-    (&FILTER[hash], &SAMPLES[hash % SHELVES])
+fn count_of(block: usize) -> &'static AtomicU32 {
+    &FILTER[block.wrapping_mul(0xd6e8_feb8_6659_fd93) >> (usize::BITS - FILTER_BITS)]
 }
 
-/// Held while a profile looks up symbols, so that no child inherits the symboliser's own lock closed.
+/// Held while `profile` looks up symbols, so that no child inherits the symboliser's own lock closed.
 /// Its holder allocates, so `fork` takes it before any other.
 pub static SYMBOLS: Lock<()> = Lock::new(());
 
-pub fn each_lock(visit: &mut dyn FnMut(&'static dyn Hold)) {
-    visit(&SYMBOLS);
-    SAMPLES.iter().for_each(|shelf| visit(&shelf.0));
+pub fn lock() -> &'static dyn Hold {
+    &BOOKS
 }
 
 thread_local!(static IS_PAUSED: Cell<bool> = const { Cell::new(false) });
@@ -98,80 +75,45 @@ impl Drop for Pause {
     }
 }
 
-/// Takes the stack for a new block.
+/// Takes the stack for a new block. If there is no memory for the sample, the profile goes without.
 #[cold]
 #[inline(never)]
 fn record(block: usize, size: usize, weight: usize) {
     // The unwinder may call `malloc`, which may be this heap.
     let Some(_pause) = Pause::new() else { return };
-    let mut sample = Sample { size, weight, depth: 0, addresses: [0; DEPTH] };
-    let note = |frame: &backtrace::Frame| {
-        sample.addresses[sample.depth] = frame.ip().addr();
-        sample.depth += usize::from(!frame.ip().is_null());
-        sample.depth < DEPTH
-    };
-    // SAFETY: on Linux this is `_Unwind_Backtrace`, which any number of threads may call at once.
-    unsafe { backtrace::trace_unsynchronized(note) };
-    keep(block, &sample);
-}
-
-/// If there is no memory for the sample, the profile goes without.
-fn keep(block: usize, sample: &Sample) {
-    let (count, shelf) = place_of(block);
-    let mut table = shelf.0.lock();
-    // The C library frees large blocks without telling us.
-    if let Some(stale) = table.get(block) {
-        *stale = *sample;
-    } else if table.insert(block, *sample).is_some() {
-        count.fetch_add(1, Relaxed);
+    let mut room = [0; DEPTH];
+    let stack = stack::trace(&mut room);
+    if BOOKS.lock().enter(block, stack, size, weight).is_some() {
+        count_of(block).fetch_add(1, Relaxed);
+        // A process that has too little to profile is spared the helper.
+        chore::begin();
     }
 }
 
-#[inline]
-fn remove(block: usize) -> Option<Sample> {
-    let (count, shelf) = place_of(block);
-    if count.load(Relaxed) == 0 {
-        return None;
-    }
-    let sample = shelf.0.lock().remove(block);
+/// Takes a block's sample from its address. It still counts for its site.
+#[inline(never)]
+fn detach(block: usize) -> Option<Sample> {
+    let count = Some(count_of(block)).filter(|count| count.load(Relaxed) > 0)?;
+    let sample = BOOKS.lock().samples.remove(block);
     sample.inspect(|_| _ = count.fetch_sub(1, Relaxed))
 }
 
-/// Runs the `refill` that follows a miss, and samples the block if its turn has come. A block
-/// that takes its place is passed to `note_zero` if it is known to hold zeroes.
+/// Serves a miss in the bin of `class`, if it is that block's turn to be sampled.
 #[inline(always)]
-pub fn after_miss(
-    class: Class,
-    note_zero: impl Fn(usize),
-    refill: impl FnOnce() -> *mut u8,
-) -> *mut u8 {
+pub fn take_turn(class: Class) -> Option<Found> {
     #[cold]
     #[inline(never)]
-    fn exchange(ordinary: usize, class: Class, weight: usize) -> Option<(usize, bool)> {
-        let arena = life::arena()?;
-        let (block, is_zero) =
-            small::allocate_direct(arena, Client::Sampler, class, Reach::Nearest)?;
-        let block = block.into_address();
-        // SAFETY: that block is new, and the program gets this one in its place.
-        unsafe {
-            small::put(Block::from_address(ordinary), class)
-                .unwrap_or_else(|it| small::flush(it, class))
+    fn take(class: Class) -> Option<Found> {
+        let weight = match life::attached() {
+            Some(cache) => sampling::weigh_miss(cache, class, interval()),
+            None => sampling::weigh(class.size(), interval()),
         };
-        record(block, class.size(), weight);
-        Some((block, is_zero))
+        let arena = (weight > 0).then(life::arena)??;
+        small::allocate_direct(arena, Client::Sampler, class, Reach::Nearest)
+            .inspect(|(block, _)| record(block.address(), class.size(), weight))
     }
 
-    let weight = match life::attached() {
-        Some(cache) => cache.sampling.weigh_miss(cache.bin(class), class, interval()),
-        None => sampling::weigh(class.size(), interval()),
-    };
-    let block = refill();
-    if weight == 0 || block.is_null() {
-        return block;
-    }
-    let Some((sampled, is_zero)) = exchange(block.addr(), class, weight) else { return block };
-    is_zero.then(|| note_zero(sampled));
-    pointer(sampled)
+    if is_on() { take(class) } else { None }
 }
 
 /// Frees a small block if it is a sampled one.
@@ -180,7 +122,7 @@ pub fn free_small(block: Block) -> Result<(), Block> {
     #[cold]
     #[inline(never)]
     fn free(block: Block) {
-        remove(block.address());
+        freeing(block.address());
         small::free_direct(block);
     }
 
@@ -191,12 +133,13 @@ pub fn free_small(block: Block) -> Result<(), Block> {
     Ok(())
 }
 
-/// Samples a new block that came from no bin, if its turn has come. It may be null.
-/// Inlined, this would make the fast path of every small block save registers.
-#[inline(never)]
+/// Samples a new block that came from no cache, if its turn has come. It may be null.
+#[inline]
 pub fn allocated(block: *mut u8, size: usize) -> *mut u8 {
-    let weight = if block.is_null() { 0 } else { sampling::weigh(size, interval()) };
-    if weight > 0 {
+    if is_on()
+        && !block.is_null()
+        && let weight @ 1.. = sampling::weigh(size, interval())
+    {
         record(block.addr(), size, weight);
     }
     block
@@ -206,37 +149,46 @@ pub fn allocated(block: *mut u8, size: usize) -> *mut u8 {
 /// be that of the next block at its address.
 #[inline]
 pub fn freeing(block: usize) {
-    remove(block);
+    if let Some(sample) = is_on().then(|| detach(block)).flatten() {
+        BOOKS.lock().settle(sample);
+    }
 }
 
 /// Runs `resize` on a block that [`allocated`] has seen. The result counts as a new block.
 #[inline]
 pub fn resizing(block: usize, size: usize, resize: impl FnOnce() -> *mut u8) -> *mut u8 {
-    let (sample, resized) = (remove(block), resize());
-    if let Some(sample) = sample.as_ref().filter(|_| resized.is_null()) {
-        keep(block, sample);
+    let (sample, resized) = (is_on().then(|| detach(block)).flatten(), resize());
+    if let Some(sample) = sample {
+        let mut books = BOOKS.lock();
+        match resized.is_null().then(|| books.samples.insert(block, sample)).flatten() {
+            Some(()) => _ = count_of(block).fetch_add(1, Relaxed),
+            None => books.settle(sample),
+        }
     }
     allocated(resized, size)
 }
 
-/// Copies the samples out. This allocates, though never under a lock.
-pub fn live_samples() -> Vec<Sample> {
-    let mut samples = Vec::new();
-    for Shelf(shelf) in &SAMPLES {
-        loop {
-            let mut table = shelf.lock();
-            let count = table.iter().count();
-            if count <= samples.spare_capacity_mut().len() {
-                break samples.extend(table.iter().map(|(_, sample)| sample));
-            }
-            drop(table);
-            samples.reserve(2 * count);
-        }
-    }
-    samples
+/// Runs `work` on the books, unless the heap does not sample, or this is a signal handler that has
+/// interrupted them.
+fn with_books<T>(work: impl FnOnce(&mut Books) -> T) -> Option<T> {
+    let books = is_on().then(|| BOOKS.lock_unless_held_by(sync::this_thread()))?;
+    books.map(|mut books| work(&mut books))
 }
 
-/// Gives back the memory of samples that are gone.
+/// A copy of the sites that held something at that moment, if there is memory for it.
+pub fn sites(moment: Moment) -> Option<Buffer<Site>> {
+    with_books(|books| books.at(moment))?
+}
+
+/// The most bytes that the samples have stood for.
+pub fn peak() -> usize {
+    with_books(|books| books.peak as usize).unwrap_or(0)
+}
+
+pub fn reset_peak() {
+    with_books(Books::reset_peak);
+}
+
 pub fn trim() {
-    SAMPLES.iter().for_each(|shelf| shelf.0.lock().shrink());
+    with_books(Books::trim);
 }

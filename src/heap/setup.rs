@@ -1,8 +1,8 @@
 //! Sets the heap up on its first use, and reports on it at exit.
 
-use super::census;
 use super::fork::{self, SETTING_UP};
 use super::hooks::LAYER;
+use super::reports;
 use crate::cache::life;
 use crate::options::Config;
 use crate::pages::Arena;
@@ -78,9 +78,7 @@ fn set_up(config: &Config) {
     let options = &settings::decide(config).options;
     sync::prepare_heavy_fence();
     life::prepare();
-    if options.stats {
-        stderr::keep();
-    }
+    reports::prepare();
     if options.reserve > 0
         && let Err(error) = reserve(options.reserve)
     {
@@ -108,8 +106,7 @@ static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_exit() {
     LAYER.get().inspect(|layer| (layer.at_exit)());
-    if is_ready() && settings().options.stats {
-        stderr::restore();
-        stderr::text(format_args!("{}\n", census::stats()));
+    if is_ready() {
+        reports::at_exit();
     }
 }

@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod chore;
 mod life;
 mod survey;
 mod tend;

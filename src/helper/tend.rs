@@ -1,5 +1,6 @@
 //! Gives memory back: what has been idle for the decay time, and what the system runs short of.
 
+use super::chore;
 use crate::pages::{Arena, survey};
 use crate::policy::band::Band;
 use crate::policy::units::{KIB, MIB};
@@ -33,8 +34,13 @@ fn idle() -> usize {
     Arena::all().map(|arena| arena.total(|totals| &totals.idle)).sum()
 }
 
-/// Whether memory that will not decay must yield, to a lowered limit or if a cgroup runs short.
+/// Whether there is a reason for a helper, even with nothing to decay.
 pub fn must_watch() -> bool {
+    chore::has_begun() || may_have_to_yield()
+}
+
+/// Whether memory that will not decay must yield, to a lowered limit or if a cgroup runs short.
+fn may_have_to_yield() -> bool {
     let is_over = || budget::is_far_past_limit() && idle() >= WORTH_STAYING;
     (budget::has_cgroup_limit() && idle() >= WORTH_WATCHING) || is_over()
 }
@@ -74,6 +80,7 @@ pub fn in_helpers_place() {
         }
     }
 
+    chore::work();
     let (now, last) = (clock::millis(), LAST_TICK.load(Relaxed));
     if now >= last + settings().decay().tick()
         && LAST_TICK.compare_exchange(last, now, Relaxed, Relaxed).is_ok()
@@ -83,7 +90,7 @@ pub fn in_helpers_place() {
     }
 }
 
-/// The helper's part in giving back.
+/// The helper's part in giving back, and its chore.
 #[derive(Default)]
 pub struct Tender {
     /// `None` while there is nothing to do.
@@ -94,12 +101,16 @@ pub struct Tender {
 impl Tender {
     /// Does what is due. Returns the time until more is, or `None` if nothing will be.
     pub fn work(&mut self) -> Option<Duration> {
+        [self.give_back(), chore::work()].into_iter().flatten().min()
+    }
+
+    fn give_back(&mut self) -> Option<Duration> {
         let (now, tick) = (clock::millis(), settings().decay().tick());
         if self.last_tick.is_none_or(|last| now >= last + tick) {
             if self.last_tick.is_some() && pending(WORTH_STAYING) {
                 reclaim(Level::Expired, usize::MAX);
             }
-            self.last_tick = (pending(WORTH_STAYING) || must_watch()).then_some(now);
+            self.last_tick = (pending(WORTH_STAYING) || may_have_to_yield()).then_some(now);
         }
         let next_tick = self.last_tick? + tick;
         if now >= self.next_look {

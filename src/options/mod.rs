@@ -19,3 +19,5 @@ mod tests;
 pub use config::{Config, Helper, HugePages, Placement, Scope};
 #[cfg(target_os = "linux")]
 pub use resolve::{HelperMode, Nodes, Options};
+#[cfg(all(target_os = "linux", feature = "internal"))]
+pub use table::PROFILE_FOLDER;

@@ -21,6 +21,9 @@ pub enum Fault {
     /// A bare number could as well be a count of threads, or a switch.
     NoCpuPrefix,
     NoSuchCpu(u32),
+    /// A relative path, where the kernel can't say what it is relative to.
+    NoFolder,
+    NoStatsFile,
 }
 
 const NANOS_PER_SECOND: u128 = 1_000_000_000;
@@ -64,6 +67,13 @@ pub fn switch_or_auto(text: &str) -> Result<Option<bool>, Fault> {
         "auto" | "automatic" => Ok(None),
         _ => switch(text).map(Some),
     }
+}
+
+/// Whether the text is meant for a file's name: it has a folder or an extension. A bare word is more
+/// likely a misspelt keyword.
+pub fn is_path(text: &str) -> bool {
+    text.contains('/')
+        || text.rsplit_once('.').is_some_and(|(_, end)| end.starts_with(char::is_alphabetic))
 }
 
 /// A size in bytes, where any word for "off" is 0. Every unit is binary.

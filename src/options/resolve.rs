@@ -8,6 +8,7 @@ use super::parse::{self, Fault};
 use super::table::{self, Listed, OTHER_NAMES, Row, TABLE};
 use super::{Config, HugePages, environ};
 use crate::sys::ids::{CpuSet, NodeSet};
+use crate::sys::output::Lossy;
 use crate::sys::stderr;
 use crate::sys::topology::Topology;
 
@@ -30,6 +31,12 @@ pub struct Options {
     /// Anything from zero to `Duration::MAX`, which is never.
     pub decay: Duration,
     pub stats: bool,
+    /// Both paths are absolute.
+    pub stats_file: Option<&'static [u8]>,
+    pub stats_interval: Option<Duration>,
+    pub profile: Option<&'static [u8]>,
+    /// Never zero.
+    pub profile_sample: usize,
 }
 
 /// The placement in force.
@@ -128,6 +135,11 @@ impl Options {
             helper: HelperMode::Auto,
             decay: config.decay,
             stats: config.stats,
+            stats_file: None,
+            stats_interval: None,
+            profile: None,
+            // Taking a stack costs microseconds, a small share of the time to write this much.
+            profile_sample: 2 << 20,
         }
     }
 }
@@ -148,10 +160,7 @@ struct Typed<'a>(&'a [u8]);
 
 impl fmt::Display for Typed<'_> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let mut characters = self.0.utf8_chunks().flat_map(|chunk| {
-            let invalid = chunk.invalid().first().map(|_| char::REPLACEMENT_CHARACTER);
-            chunk.valid().chars().chain(invalid)
-        });
+        let mut characters = Lossy(self.0).chars();
         characters
             .by_ref()
             .take(QUOTED_CHARS)
@@ -191,6 +200,8 @@ impl fmt::Display for Advice<'_> {
             Fault::NoSuchNode(node) => write!(out, "node {node} does not exist; "),
             Fault::NoMemory => write!(out, "no listed node has memory; "),
             Fault::NoCpuPrefix => write!(out, "for CPUs, write cpu:{}; ", Typed(self.value)),
+            Fault::NoFolder => write!(out, "the current folder is gone; "),
+            Fault::NoStatsFile => write!(out, "{PREFIX}STATS must name a file; "),
             Fault::NoSuchCpu(cpu) => write!(out, "CPU {cpu} does not exist or is offline; "),
         }?;
         write!(out, "accepted: {}", self.row.accepted)?;

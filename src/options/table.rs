@@ -3,11 +3,13 @@
 use super::parse::{self, Fault};
 use super::{Config, Helper, HelperMode, Nodes, Options, Placement};
 use crate::sys::ids::{IdSet, NodeSet};
+use crate::sys::output;
 use crate::sys::topology::Topology;
+use core::time::Duration;
 
 /// An option. Either setter leaves the options as they were when it refuses a value.
 pub struct Row {
-    /// What follows `NUMAHEAP_`; in lower case, the method of `Config`.
+    /// What follows `NUMAHEAP_`; in lower case, the method of `Config`, if there is one.
     pub name: &'static str,
     pub accepted: &'static str,
     #[cfg_attr(not(test), allow(dead_code, reason = "for the manual"))]
@@ -32,7 +34,10 @@ pub enum Listed {
 /// Variables that belong to the `numaheap` program, which the heap passes over in silence.
 pub const OTHER_NAMES: [&str; 1] = ["LIBRARY"];
 
-pub static TABLE: [Row; 8] = [
+/// Where profiles go unless the user names a folder.
+pub const PROFILE_FOLDER: &str = "numaheap-profiles";
+
+pub static TABLE: [Row; 11] = [
     Row {
         name: "LIMIT",
         accepted: "a size such as 512M or 1.5 GiB, or none",
@@ -77,7 +82,7 @@ pub static TABLE: [Row; 8] = [
     },
     Row {
         name: "PLACEMENT",
-        accepted: "local, interleave, or a list of nodes such as 0,2 or 0-3",
+        accepted: "local, first-touch, interleave, or a list of nodes such as 0,2 or 0-3",
         default: "local",
         meaning: "The NUMA nodes that memory comes from",
         from_variable: |options, text, machine| {
@@ -134,14 +139,67 @@ pub static TABLE: [Row; 8] = [
     },
     Row {
         name: "STATS",
-        accepted: "on or off",
+        accepted: "on, off, or a file such as ./stats.jsonl",
         default: "off",
-        meaning: "Print the heap's figures to standard error at exit",
-        from_variable: |options, text, _| parse::switch(text).map(|on| options.stats = on),
+        meaning: "Report the heap's figures at exit: as a table on standard error, or as a line of JSON in the file",
+        from_variable: |options, text, _| {
+            (options.stats, options.stats_file) = match parse::is_path(text) {
+                true => (false, Some(path(text)?)),
+                false => (parse::switch(text)?, None),
+            };
+            Ok(())
+        },
+        from_code: None,
+        lists: None,
+    },
+    Row {
+        name: "STATS_INTERVAL",
+        accepted: "a time such as 10s or 1min, or off",
+        default: "off",
+        meaning: "Add a line to that file this often too",
+        from_variable: |options, text, _| {
+            options.stats_interval = match parse::duration(text)? {
+                Duration::ZERO | Duration::MAX => None,
+                _ if options.stats_file.is_none() => return Err(Fault::NoStatsFile),
+                time => Some(time.max(Duration::from_millis(10))),
+            };
+            Ok(())
+        },
+        from_code: None,
+        lists: None,
+    },
+    Row {
+        name: "PROFILE",
+        accepted: "on, off, or a folder",
+        default: "off",
+        meaning: "Write heap profiles at the peak, at exit and on request; `on` is the folder `numaheap-profiles`",
+        from_variable: |options, text, _| {
+            options.profile = match parse::switch(text) {
+                Ok(on) => on.then(|| path(PROFILE_FOLDER)).transpose()?,
+                Err(_) => Some(path(text)?),
+            };
+            Ok(())
+        },
+        from_code: None,
+        lists: None,
+    },
+    Row {
+        name: "PROFILE_SAMPLE",
+        accepted: "a size such as 64K, or 1 for every block",
+        default: "2M",
+        meaning: "How much is allocated for each sample of a profile",
+        from_variable: |options, text, _| {
+            options.profile_sample = cap(parse::size(text)?).ok_or(Fault::Unreadable)?;
+            Ok(())
+        },
         from_code: None,
         lists: None,
     },
 ];
+
+fn path(text: &str) -> Result<&'static [u8], Fault> {
+    output::absolute(text).ok_or(Fault::NoFolder)
+}
 
 /// A limit of 0 is none, as it is to Docker: no program could run under it.
 pub fn cap(bytes: usize) -> Option<usize> {

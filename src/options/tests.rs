@@ -77,6 +77,10 @@ fn code_reaches_every_option() {
         helper: HelperMode::Dedicated(IdSet::parse("5").unwrap()),
         decay: Duration::from_secs(55),
         stats: true,
+        stats_file: None,
+        stats_interval: None,
+        profile: None,
+        profile_sample: 2 << 20,
     };
     assert_eq!(from_code(UNUSUAL), expected);
     assert_eq!(from_code(UNUSUAL.limit(0)).limit, None);
@@ -114,7 +118,37 @@ fn switches() {
     reads("PREFAULT", "auto| AUTO |'Automatic'", |config| Config { prefault: None, ..config });
     refuses("PREFAULT", "2|sometimes", "auto, on or off");
     reads("STATS", "1", |config| config.stats(true));
-    refuses("STATS", "2|-1|maybe|onn", "on or off");
+    refuses("STATS", "2|-1|maybe|onn|1.0", "on, off, or a file");
+}
+
+#[test]
+fn files_and_folders() {
+    let here = std::env::current_dir().unwrap();
+    let path = |bytes: Option<&[u8]>| {
+        bytes.map(|it| std::path::PathBuf::from(str::from_utf8(it).unwrap()))
+    };
+    let entries = [
+        "NUMAHEAP_STATS_INTERVAL=1 min",
+        "NUMAHEAP_STATS= 'My Stats.JSONL' ",
+        "NUMAHEAP_PROFILE=On",
+    ];
+    let (options, said) = resolve(UNUSUAL, &entries);
+    assert_eq!(
+        (options.stats, path(options.stats_file), said),
+        (false, Some(here.join("My Stats.JSONL")), vec![])
+    );
+    assert_eq!(options.stats_interval, Some(Duration::from_secs(60)));
+    assert_eq!(path(options.profile), Some(here.join("numaheap-profiles")));
+    let entries = ["NUMAHEAP_STATS=/a/b", "NUMAHEAP_PROFILE=out", "NUMAHEAP_PROFILE_SAMPLE=64 kB"];
+    let (options, _) = resolve(UNUSUAL, &entries);
+    assert_eq!(
+        [path(options.stats_file), path(options.profile)],
+        [Some("/a/b".into()), Some(here.join("out"))]
+    );
+    assert_eq!(options.profile_sample, 64 << 10);
+    reads("PROFILE", "off|0|No", |config| config);
+    refuses("STATS_INTERVAL", "5s", "NUMAHEAP_STATS must name a file");
+    refuses("PROFILE_SAMPLE", "0|often", "a size");
 }
 
 #[test]
@@ -269,7 +303,10 @@ fn a_real_process_reads_its_environment_on_a_small_stack() {
     let stderr = String::from_utf8(output.stderr).unwrap();
     let [helper, stats] = stderr.lines().collect::<Vec<_>>()[..] else { panic!("{stderr}") };
     assert!(helper.contains("CPU 8191 does not exist"), "{helper}");
-    assert_eq!(stats, r#"numaheap: ignoring NUMAHEAP_STATS="a\nb": accepted: on or off"#);
+    assert_eq!(
+        stats,
+        r#"numaheap: ignoring NUMAHEAP_STATS="a\nb": accepted: on, off, or a file such as ./stats.jsonl"#
+    );
 }
 
 #[test]
@@ -278,9 +315,11 @@ fn the_manual_has_this_table() {
         "| Variable | `Config` | Values | Default | Meaning |\n|---|---|---|---|---|\n",
     );
     for row in &TABLE {
-        let method = row.name.to_lowercase();
+        let has_method = !row.name.starts_with("PROFILE") && row.name != "STATS_INTERVAL";
+        let method =
+            if has_method { format!("`{}`", row.name.to_lowercase()) } else { "none".into() };
         table += &format!(
-            "| `NUMAHEAP_{}` | `{method}` | {} | {} | {} |\n",
+            "| `NUMAHEAP_{}` | {method} | {} | {} | {} |\n",
             row.name, row.accepted, row.default, row.meaning
         );
     }

@@ -77,6 +77,7 @@ pub struct Totals {
     pub resident: AtomicUsize,
     pub idle: AtomicUsize,
     pub stock: AtomicUsize,
+    pub huge: AtomicUsize,
     pub promised: AtomicUsize,
     pub longest_idle: AtomicUsize,
 }
@@ -322,12 +323,14 @@ impl Locked {
         pages: &Range<usize>,
         mut change: impl FnMut(&mut HugePage, u64),
     ) {
-        let Totals { resident, idle, stock, promised, longest_idle } = &self.region.totals;
-        let words = |it: &HugePage| [it.resident, it.idle(), it.stock(), it.promised];
+        let Totals { resident, idle, stock, huge: in_huge_pages, promised, longest_idle } =
+            &self.region.totals;
+        let words =
+            |it: &HugePage| [it.resident, it.idle(), it.stock(), it.in_one_piece(), it.promised];
         self.map.edit(pages, |huge, mask| {
             let before = words(huge);
             change(huge, mask);
-            let counts = [resident, idle, stock, promised];
+            let counts = [resident, idle, stock, in_huge_pages, promised];
             for ((count, before), after) in counts.into_iter().zip(before).zip(words(huge)) {
                 if before != after {
                     let total = count.load(Relaxed) + after.count_ones() as usize;

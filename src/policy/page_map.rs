@@ -67,6 +67,11 @@ impl HugePage {
         self.idle() & !self.dirty
     }
 
+    /// Resident, and believed to be in a huge page of the kernel's.
+    pub fn in_one_piece(&self) -> u64 {
+        self.resident & whole_if(self.state == State::Huge)
+    }
+
     /// Free and not resident.
     pub fn decommitted(&self) -> u64 {
         self.free & !self.resident

@@ -16,6 +16,8 @@
 //! ```
 //!
 //! `go tool pprof -top heap.pb.gz` then lists the functions by the bytes that they hold.
+//!
+//! `NUMAHEAP_PROFILE` needs neither the feature nor a call, but its profiles have no lines.
 
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod pprof;
@@ -24,7 +26,7 @@ mod symbols;
 
 use crate::heap::sampler;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
-use crate::process::budget;
+use crate::{heap::sites::Moment, process::budget};
 use std::io::{self, Write};
 
 /// Samples one block in every `bytes` allocated from now on, where the default is 2 MiB.
@@ -33,7 +35,7 @@ use std::io::{self, Write};
 /// `usize::MAX` in effect stops sampling. Samples that were taken before keep their weight, and a
 /// thread notices the change within 1,024 blocks of each size.
 pub fn set_interval(bytes: usize) {
-    sampler::set_interval(bytes.max(1));
+    sampler::set_interval(bytes);
 }
 
 /// Writes a profile of the live blocks in pprof's format, gzipped, with the functions' names in it.
@@ -47,7 +49,7 @@ pub fn write(mut out: impl Write) -> io::Result<()> {
     write_to(&mut out)
 }
 
-/// The libraries that read symbols and encode the message abort if they are refused memory.
+/// The libraries that read symbols and compress abort if they are refused memory.
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 fn write_to(out: &mut dyn Write) -> io::Result<()> {
     // Blocks in quarantine are still live to the heap.
@@ -55,7 +57,8 @@ fn write_to(out: &mut dyn Write) -> io::Result<()> {
     crate::checked::trim();
     let written = budget::overdraw(|| {
         let pause = sampler::Pause::new();
-        let profile = pprof::encode(&sampler::live_samples(), sampler::interval());
+        let sites = sampler::sites(Moment::Now).ok_or(io::ErrorKind::OutOfMemory)?;
+        let profile = pprof::encode(&sites, sampler::interval());
         if budget::limit().is_some() {
             symbols::forget();
         }

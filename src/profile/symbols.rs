@@ -1,6 +1,7 @@
 //! Turns return addresses into functions, and finds where the program's own part of a stack starts.
 
 use crate::heap::sampler::SYMBOLS;
+use crate::report::mangled::PLUMBING;
 use std::path::Path;
 
 /// A call in a function, which may have been inlined.
@@ -52,12 +53,11 @@ impl Call {
     }
 
     fn is_standard(&self) -> bool {
-        const CRATES: [&str; 5] = ["alloc", "core", "std", "hashbrown", "allocator_api2"];
         const FOLDERS: [&str; 4] =
             ["/library/alloc/", "/library/core/", "/library/std/", "/rust/deps/"];
 
         self.function.starts_with("__rust")
-            || CRATES.contains(&crate_of(&self.function))
+            || PLUMBING.contains(&crate_of(&self.function))
             || FOLDERS.iter().any(|folder| self.file.contains(folder))
     }
 }

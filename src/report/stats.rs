@@ -137,7 +137,7 @@ figures! {
         limit: usize, BYTES;
         /// Requests that have failed, whether at that limit or at one of the system's.
         refusals: u64, COUNT;
-        /// All the blocks that the program has been given, rounded up as for `live`.
+        /// All the blocks that the program has been given, with what `realloc` has added to them.
         allocated: u64, BYTES;
         /// The memory that came new from the kernel for them, at the price of faults on the program's threads.
         fresh: u64, BYTES;

@@ -10,7 +10,20 @@ const NAMES: usize = 23;
 const LEADING: [&str; 9] =
     ["live", "cached", "idle", "fragmented", "metadata", "resident", "peak", "limit", "refusals"];
 
+fn share(part: u64, whole: u64) -> Option<f64> {
+    (whole > 0).then(|| part.min(whole) as f64 / whole as f64)
+}
+
 impl Stats {
+    /// How much of what was allocated was served from memory that the heap had at hand, from 0 to 1.
+    pub(crate) fn share_without_fault(&self) -> Option<f64> {
+        share(self.allocated.saturating_sub(self.fresh), self.allocated)
+    }
+
+    pub(crate) fn share_in_huge_pages(&self) -> Option<f64> {
+        share(self.huge as u64, self.resident as u64)
+    }
+
     /// With one node, its column would repeat the total.
     fn columns(&self) -> &[NodeStats] {
         if self.nodes().len() > 1 { self.nodes() } else { &[] }
@@ -36,11 +49,11 @@ impl fmt::Display for Stats {
         for NodeStats { node, .. } in self.columns() {
             write!(f, "{:>1$} {node}", "node", 12 - node.checked_ilog10().unwrap_or(0) as usize)?;
         }
-        let faultless = Cell::Share(self.allocated.saturating_sub(self.fresh), self.allocated);
+        let faultless = Cell::Share(self.share_without_fault());
         write!(f, "\n{}\n", Row("served without a fault", faultless))?;
-        write!(f, "{}", Row("in huge pages", Cell::Share(self.huge as u64, self.resident as u64)))?;
+        write!(f, "{}", Row("in huge pages", Cell::Share(self.share_in_huge_pages())))?;
         for node in self.columns() {
-            write!(f, "{}", Cell::Share(node.huge as u64, node.resident as u64))?;
+            write!(f, "{}", Cell::Share(share(node.huge as u64, node.resident as u64)))?;
         }
         writeln!(f)?;
         for rank in (0..LEADING.len()).map(Some).chain([None]) {
@@ -81,8 +94,7 @@ impl fmt::Display for Row<'_> {
 pub enum Cell {
     Bytes(u64),
     Count(u64),
-    /// A part and the whole.
-    Share(u64, u64),
+    Share(Option<f64>),
     Word(&'static str),
 }
 
@@ -91,8 +103,8 @@ impl fmt::Display for Cell {
         match *self {
             Self::Bytes(bytes) => write!(f, "{:10}", Size(bytes)),
             Self::Count(count) => write!(f, " {count:13}"),
-            Self::Share(_, 0) => write!(f, "{:>14}", "-"),
-            Self::Share(part, whole) => write!(f, "{:13.1}%", 100.0 * part as f64 / whole as f64),
+            Self::Share(None) => write!(f, "{:>14}", "-"),
+            Self::Share(Some(share)) => write!(f, "{:13.1}%", 100.0 * share),
             Self::Word(word) => write!(f, "{word:>14}"),
         }
     }

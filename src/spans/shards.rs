@@ -28,7 +28,6 @@ pub enum Client {
     /// `OnNode`, whose spans are never spilled ones.
     Bound = 1,
     /// A heap profile's samples, which no thread so takes for its own.
-    #[cfg(feature = "profile")]
     Sampler = 2,
 }
 
@@ -38,7 +37,6 @@ const THREADS_PER_GROUP: usize = PER_GROUP - FIRST_FOR_THREADS;
 /// Enough for two shards for each of 488 CPUs.
 const GROUPS_PER_ARENA: usize = 16;
 
-#[cfg(feature = "profile")]
 impl Client {
     /// Whether the shard with this number serves it.
     #[inline(always)]

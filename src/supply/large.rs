@@ -3,7 +3,7 @@
 use super::obtain::{self, Reach, insist, obtain};
 use super::reclaim::{Level, reclaim};
 use super::{evidence, writers};
-use crate::cache::{Cache, life};
+use crate::cache::{Cache, life, sampling};
 use crate::pages::direct::Direct;
 use crate::pages::want::{Purpose, Want};
 use crate::pages::{Arena, Run, contents, mapping, purge};
@@ -149,7 +149,10 @@ pub fn take_nearby(layout: Layout) -> Option<Run> {
 #[inline]
 fn take_chunk(cache: &Cache, layout: Layout) -> Option<Run> {
     let wanted = is_chunk(layout).then(|| layout.size().div_ceil(PAGE))?;
-    cache.slots.take(|_, pages| pages == wanted).inspect(|_| cache.chunk_hits.add(1))
+    cache.slots.take(|_, pages| pages == wanted).inspect(|_| {
+        cache.chunk_hits.add(1);
+        cache.bytes_given.add(layout.size() as u64);
+    })
 }
 
 /// Puts a chunk of this thread's own node in a slot, if one is open to it. Says whether it did.
@@ -185,7 +188,9 @@ pub fn free(block: Large, layout: Layout) {
 /// Keeps a chunk of the cache's own arena in a slot, or frees it.
 pub(super) fn park(cache: &Cache, chunk: Run) {
     let length = chunk.pages();
-    let is_admitted = !budget::is_far_past_limit() && cache.slots.admit(length);
+    // A hit in a slot is neither sampled nor checked against the limit.
+    let is_admitted =
+        !sampling::is_on() && !budget::is_far_past_limit() && cache.slots.admit(length);
     cache.slots.put(chunk).unwrap_or_else(|chunk| give_up(chunk, length));
     if is_admitted {
         HELPER.note_free(cache.slots.reach());

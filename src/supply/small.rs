@@ -1,7 +1,7 @@
 //! Small blocks: hits in a thread's bins, and the refills and flushes that follow a miss.
 
 use super::obtain::{Reach, obtain};
-use crate::cache::bin::Bin;
+use crate::cache::bin::{Bin, LAP};
 use crate::cache::{Cache, Guarded, life};
 use crate::pages::{Arena, Run};
 use crate::policy::bins::{
@@ -46,8 +46,10 @@ pub fn best_stocked(class: Class, align: usize) -> Class {
 /// That was this thread's last call to the heap, and for the same class.
 #[inline]
 pub unsafe fn retreat(class: Class) {
-    if let Some(cache) = life::attached() {
-        cache.laps.add(cache.bin(class).retreat().into());
+    if let Some(cache) = life::attached()
+        && cache.bin(class).retreat()
+    {
+        cache.count_pops(class, LAP);
     }
 }
 

@@ -59,3 +59,8 @@ pub fn millis() -> u64 {
 pub fn precise() -> Duration {
     read(libc::CLOCK_MONOTONIC)
 }
+
+/// The time since 1970.
+pub fn wall() -> Duration {
+    read(libc::CLOCK_REALTIME)
+}

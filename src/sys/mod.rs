@@ -8,9 +8,12 @@
 
 #[cfg(target_pointer_width = "64")]
 pub mod bare_thread;
+pub mod buffer;
 pub mod call;
 pub mod cgroup;
 pub mod clock;
+#[cfg(target_pointer_width = "64")]
+pub mod elf;
 #[cfg(test)]
 pub mod fault;
 pub mod file;
@@ -25,13 +28,16 @@ pub mod numa;
 pub mod numa_maps;
 #[cfg(feature = "internal-counts")]
 pub mod observer;
+pub mod output;
 pub mod pagemap;
 #[cfg(feature = "pinned")]
 pub mod pin;
 pub mod sandbox;
+#[cfg(target_pointer_width = "64")]
+pub mod stack;
 pub mod stderr;
 pub mod sync;
-#[cfg(all(any(feature = "checked", feature = "profile"), target_pointer_width = "64"))]
+#[cfg(target_pointer_width = "64")]
 pub mod table;
 pub mod thread;
 pub mod topology;

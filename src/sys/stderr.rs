@@ -50,22 +50,10 @@ fn die(args: fmt::Arguments) -> ! {
     std::process::abort()
 }
 
-/// Writes the heap's own text to standard error as it is: in one piece, unless it is very long.
+/// Writes the heap's own text to standard error as it is, in one piece.
 #[cold]
-pub fn text(args: fmt::Arguments) {
-    struct Unbuffered;
-
-    impl Write for Unbuffered {
-        fn write_str(&mut self, text: &str) -> fmt::Result {
-            write(text);
-            Ok(())
-        }
-    }
-
-    match Text::<4096>::format(args) {
-        Some(text) => write(text.as_str()),
-        None => _ = Unbuffered.write_fmt(args),
-    }
+pub fn text(text: &[u8]) {
+    write(str::from_utf8(text).unwrap_or_default());
 }
 
 /// A copy of standard error's descriptor, and the file that it stands for.

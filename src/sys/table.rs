@@ -101,6 +101,18 @@ impl<T: Zeroable> Table<T> {
         self.vacate(key).inspect(|_| self.taken -= 1)
     }
 
+    /// Removes the keys whose values `keeps` does not.
+    pub fn retain(&mut self, keeps: impl Fn(&T) -> bool) {
+        for index in 0..self.capacity {
+            // A removal may move another key here.
+            while let (key @ 1.., value) = self.slots()[index]
+                && !keeps(&value)
+            {
+                self.remove(key);
+            }
+        }
+    }
+
     /// Gives back the memory that the present keys do not need.
     pub fn shrink(&mut self) {
         let capacity = (2 * self.taken).next_power_of_two().max(Self::FEWEST);

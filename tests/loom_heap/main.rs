@@ -13,7 +13,7 @@ mod cache {
     pub mod slots;
     pub mod stacks;
     pub mod sweep;
-    pub use crate::surroundings::{registry, sampling};
+    pub use crate::surroundings::{countdown, registry};
 }
 
 #[path = "../../src/spans"]

@@ -98,10 +98,8 @@ pub mod registry {
     }
 }
 
-pub mod sampling {
-    pub struct Sampling {
-        pub skipped: std::sync::atomic::AtomicU64,
-    }
+pub mod countdown {
+    pub struct Countdown;
 }
 
 pub mod pages {

@@ -263,6 +263,29 @@ fn profiles_and_forks_are_safe_while_threads_allocate() {
 }
 
 #[test]
+fn the_variable_names_rust_functions_at_the_peak_and_at_exit() {
+    let folder = format!("{}/profiles-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    alone_with(&[("NUMAHEAP_PROFILE", &folder), ("NUMAHEAP_PROFILE_SAMPLE", "64K")], || {
+        drop(black_box(huge(1, 256 * MIB)));
+        numaheap::reset_peak();
+        std::mem::forget(small(4 * KIB, 4 * KIB));
+        drop(black_box(chunks(8, 8 * MIB)));
+        std::mem::forget(medium(64, 300 * KIB));
+    });
+    // The child looks for a folder of another name, and without pprof there was no child.
+    let Ok(files) = fs::read_dir(&folder) else { return };
+    let mut files: Vec<_> = files.map(|it| it.unwrap().path().display().to_string()).collect();
+    files.sort();
+    let [exit, peak] = [&files[0], &files[1]].map(|file| Top::read(file, "-unit=B"));
+    fs::remove_dir(folder).unwrap();
+    peak.assert_near("small", 16 * MIB);
+    peak.assert_near("chunks", 64 * MIB);
+    exit.assert_near("small", 16 * MIB);
+    exit.assert_near("medium", 64 * 300 * KIB);
+    assert_eq!([peak.get("huge"), peak.get("medium"), exit.get("chunks")], [0; 3]);
+}
+
+#[test]
 fn an_error_of_the_writer_is_passed_on() {
     let error = profile::write(&mut [0; 8][..]).unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::WriteZero);

@@ -18,7 +18,7 @@ use elf::ElfStream;
 use elf::abi::{ET_DYN, PT_INTERP};
 use elf::endian::AnyEndian;
 
-use crate::options::{Config, Options};
+use crate::options::{Config, Options, PROFILE_FOLDER};
 use crate::{Result, printable};
 
 const LIBRARY: &str = "libnumaheap.so";
@@ -36,6 +36,9 @@ pub struct Arguments {
     /// The path of libnumaheap.so [default: $NUMAHEAP_LIBRARY, or else a search]
     #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
+    /// Write heap profiles to a folder, at the peak, at exit and on request
+    #[arg(long, value_name = "FOLDER", num_args = 0..=1, require_equals = true, default_missing_value = PROFILE_FOLDER)]
+    profile: Option<PathBuf>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -44,22 +47,27 @@ pub struct Arguments {
 /// Returns only if the program was not started: why not, and the status to exit with.
 pub fn main(arguments: &Arguments) -> (Box<dyn Error>, u8) {
     let name = &arguments.command[0];
+    let is_folder = arguments.command.get(1).is_some_and(|next| next == "--");
     let program = match which::which(name) {
+        Err(_) if arguments.profile.is_some() && is_folder => {
+            return (format!("for a folder of profiles, write --profile={name:?}").into(), REFUSED);
+        }
         Ok(program) => program,
         // Starting it will fail, and say why.
         Err(_) if name.as_bytes().contains(&b'/') => name.into(),
         Err(_) => return (format!("{name:?} is not on PATH{}", hint(name)).into(), NOT_FOUND),
     };
-    let library = check_variables().and_then(|()| find_library(arguments.library.as_deref()));
-    let preload = match library.and_then(|library| preload_for(&program, &library)) {
-        Ok(preload) => preload,
+    let variables = check_variables().and_then(|options| {
+        let library = find_library(arguments.library.as_deref())?;
+        let preload = ("LD_PRELOAD", preload_for(&program, &library)?);
+        Ok([preload].into_iter().chain(outputs(&options, arguments.profile.as_deref())?))
+    });
+    let error = match variables {
+        Ok(variables) => {
+            Command::new(&program).arg0(name).args(&arguments.command[1..]).envs(variables).exec()
+        }
         Err(error) => return (error, REFUSED),
     };
-    let error = Command::new(&program)
-        .arg0(name)
-        .args(&arguments.command[1..])
-        .env("LD_PRELOAD", preload)
-        .exec();
     let (reason, status) = match error.kind() {
         ErrorKind::NotFound if program.exists() => ("its interpreter is missing".into(), NOT_FOUND),
         ErrorKind::NotFound => (error.to_string(), NOT_FOUND),
@@ -80,14 +88,39 @@ fn hint(name: &OsStr) -> String {
 }
 
 /// The heap would only warn, where nobody may look, and the program would run without its limit.
-fn check_variables() -> Result<()> {
+fn check_variables() -> Result<Options> {
     let mut complaints = String::new();
-    Options::resolve_telling(&Config::new(), &mut |line| {
+    let options = Options::resolve_telling(&Config::new(), &mut |line| {
         complaints += &format!("\n  {}", printable(&line.to_string()));
     });
     match complaints.is_empty() {
-        true => Ok(()),
+        true => Ok(options),
         false => Err(format!("not starting the program, as the heap would be{complaints}").into()),
+    }
+}
+
+/// The variables that name where reports go, checked, and absolute so that all the program's children
+/// agree on them.
+fn outputs(options: &Options, flag: Option<&Path>) -> Result<Vec<(&'static str, OsString)>> {
+    let path = |bytes| PathBuf::from(OsStr::from_bytes(bytes));
+    let mut variables = Vec::new();
+    if let Some(file) = options.stats_file.map(path) {
+        // Opening a named pipe would wait for its reader.
+        if !file.exists() || file.is_file() || file.is_dir() {
+            let opened = File::options().append(true).create(true).open(&file);
+            opened.map_err(|error| format!("NUMAHEAP_STATS names {file:?}: {error}"))?;
+        }
+        variables.push(("NUMAHEAP_STATS", file.into_os_string()));
+    }
+    if let Some(folder) = flag.map(path::absolute).transpose()?.or(options.profile.map(path)) {
+        fs::create_dir_all(&folder).map_err(|error| format!("can't make {folder:?}: {error}"))?;
+        variables.push(("NUMAHEAP_PROFILE", folder.into_os_string()));
+    }
+    match variables.iter().find(|(_, path)| path.to_str().is_none()) {
+        Some((name, path)) => {
+            Err(format!("{name} can't carry {path:?}, which is not UTF-8").into())
+        }
+        None => Ok(variables),
     }
 }
 

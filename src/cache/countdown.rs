@@ -1,0 +1,74 @@
+//! Draws one point at random in each window of what a thread allocates.
+
+use super::bin::LAP;
+use core::hash::{BuildHasher, BuildHasherDefault};
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::hash::DefaultHasher;
+
+/// The way to the next point, in bytes or in blocks. One thread uses it at a time. All zeroes has not started.
+pub struct Countdown {
+    /// The interval that it was started for, or zero.
+    interval: AtomicUsize,
+    /// How far off the next point is. At least one.
+    wait: AtomicUsize,
+    /// How much of that point's window lies behind it.
+    rest: AtomicUsize,
+}
+
+impl Countdown {
+    pub const fn new() -> Self {
+        Self { interval: AtomicUsize::new(0), wait: AtomicUsize::new(0), rest: AtomicUsize::new(0) }
+    }
+
+    pub fn is_for(&self, interval: usize) -> bool {
+        self.interval.load(Relaxed) == interval
+    }
+
+    pub fn start(&self, interval: usize, window: usize) {
+        self.interval.store(interval, Relaxed);
+        self.rest.store(0, Relaxed);
+        self.draw(window);
+    }
+
+    /// Sets out from a point for the one in the next window.
+    fn draw(&self, window: usize) {
+        static DRAWS: AtomicUsize = AtomicUsize::new(0);
+        let random =
+            BuildHasherDefault::<DefaultHasher>::new().hash_one(DRAWS.fetch_add(1, Relaxed));
+        let place = random as usize % window;
+        self.wait.store(self.rest.load(Relaxed).saturating_add(place + 1), Relaxed);
+        self.rest.store(window - 1 - place, Relaxed);
+    }
+
+    /// Moves on by `distance`, and returns how many points lay on the way.
+    pub fn advance(&self, mut distance: usize, window: usize) -> usize {
+        let mut points = 0;
+        while let Some(beyond) = distance.checked_sub(self.wait.load(Relaxed)) {
+            (distance, points) = (beyond, points + 1);
+            self.draw(window);
+        }
+        self.wait.store(self.wait.load(Relaxed) - distance, Relaxed);
+        points
+    }
+
+    /// The length of a lap after which only whole ones are left before the point.
+    pub fn next_lap(&self) -> usize {
+        (self.wait.load(Relaxed) - 1) % LAP as usize + 1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_window_has_one_point_and_each_place_the_same_chance() {
+        let (countdown, mut by_place) = (Countdown::new(), [0; 8]);
+        countdown.start(1, 8);
+        for windows in 1..=40_000 {
+            by_place.iter_mut().for_each(|points| *points += countdown.advance(1, 8));
+            assert_eq!(by_place.iter().sum::<usize>(), windows);
+        }
+        assert!(by_place.iter().all(|points| points.abs_diff(5000) < 500), "{by_place:?}");
+    }
+}

@@ -1,0 +1,104 @@
+//! What `NUMAHEAP_STATS` and `NUMAHEAP_PROFILE` ask for: at exit, and as a chore of the helper's before.
+//!
+//! So nothing here allocates, uses thread-local storage or calls the C library, except to prepare.
+
+mod figures;
+mod names;
+mod profiles;
+
+#[cfg(feature = "internal-capi")]
+pub use profiles::write as write_profile;
+
+use crate::cache::sampling;
+use crate::helper::chore::{self, Chore};
+use crate::process::settings::settings;
+use crate::sys::buffer::Buffer;
+use crate::sys::lock::{Hold, Lock};
+use crate::sys::{clock, output, stderr, sync};
+
+/// Its lock is held while a report is written, so that an older one never follows a newer.
+static STATE: Lock<State> = Lock::new(State {
+    program: &[],
+    has_ended: false,
+    next_line: 0,
+    profiles: profiles::Progress::NEW,
+});
+
+struct State {
+    program: &'static [u8],
+    has_ended: bool,
+    /// When the next line of figures is due, in milliseconds.
+    next_line: u64,
+    profiles: profiles::Progress,
+}
+
+pub fn lock() -> &'static dyn Hold {
+    &STATE
+}
+
+fn are_wanted() -> bool {
+    let options = &settings().options;
+    options.stats || options.stats_file.is_some() || options.profile.is_some()
+}
+
+fn interval() -> Option<u64> {
+    settings().options.stats_interval.map(|time| time.as_millis().min(1 << 50) as u64)
+}
+
+/// Says now if a file can't be written, rather than when the program's run is over.
+pub fn prepare() {
+    let options = &settings().options;
+    if !are_wanted() {
+        return;
+    }
+    stderr::keep();
+    let (mut state, mut name) = (STATE.lock(), Buffer::new());
+    // A program that sets its title may write over the original.
+    name.extend(output::program_name());
+    state.program = name.leak();
+    options.stats_file.inspect(|file| figures::prepare(file));
+    if let Some(folder) = options.profile {
+        state.profiles.prepare(folder);
+        sampling::switch_on();
+    }
+    if options.profile.is_some() || interval().is_some() {
+        chore::assign(&CHORE);
+    }
+    if let Some(interval) = interval() {
+        state.next_line = clock::millis() + interval;
+        chore::begin();
+    }
+}
+
+static CHORE: Chore = Chore(|| {
+    /// Milliseconds between looks at the peak and for a request.
+    const POLL: u64 = 250;
+
+    let Some(mut state) = STATE.try_lock().filter(|state| !state.has_ended) else { return POLL };
+    let (options, now, program) = (&settings().options, clock::millis(), state.program);
+    let line = options.stats_file.zip(interval()).map(|(file, interval)| {
+        if now >= state.next_line {
+            state.next_line = now + interval - (now - state.next_line) % interval;
+            _ = figures::append(file, program, "interval");
+        }
+        state.next_line - now
+    });
+    let profile = options.profile.inspect(|folder| state.profiles.attend(folder, program));
+    line.into_iter().chain(profile.map(|_| POLL)).min().unwrap_or(POLL)
+});
+
+pub fn at_exit() {
+    if !are_wanted() {
+        return;
+    }
+    // A signal handler that calls `exit` may have interrupted a report.
+    let Some(mut state) = STATE.lock_unless_held_by(sync::this_thread()) else { return };
+    let (options, program) = (&settings().options, state.program);
+    state.has_ended = true;
+    stderr::restore();
+    if options.stats {
+        figures::print(program);
+    }
+    options.stats_file.inspect(|file| figures::finish(file, program));
+    options.profile.inspect(|folder| state.profiles.finish(folder, program));
+}

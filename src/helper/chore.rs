@@ -1,0 +1,44 @@
+//! Regular work that a layer above has for the helper, which then stays for good.
+
+use crate::process::helper_state::HELPER;
+use crate::process::permanent::Link;
+use crate::sys::clock;
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use core::time::Duration;
+
+/// Does what is due, and returns the milliseconds until more may be. It runs on a bare thread or, if
+/// there can be none, on any workers that hold no lock.
+pub struct Chore(pub fn() -> u64);
+
+static CHORE: Link<Chore> = Link::new();
+static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+
+/// It only spares the chore calls that would find nothing due.
+static DUE: AtomicU64 = AtomicU64::new(0);
+
+/// Names the chore, while the heap is being set up.
+pub fn assign(chore: &'static Chore) {
+    CHORE.set(chore);
+}
+
+/// Has the chore done from now on, if there is one.
+pub fn begin() {
+    if CHORE.get().is_some() && !has_begun() {
+        HAS_BEGUN.store(true, Relaxed);
+        HELPER.call();
+    }
+}
+
+pub(super) fn has_begun() -> bool {
+    HAS_BEGUN.load(Relaxed)
+}
+
+/// Does what is due. Returns the time until more is, or `None` if nothing will be.
+#[inline]
+pub(super) fn work() -> Option<Duration> {
+    let chore = CHORE.get().filter(|_| has_begun())?;
+    if clock::millis() >= DUE.load(Relaxed) {
+        DUE.store(clock::millis() + chore.0(), Relaxed);
+    }
+    Some(Duration::from_millis(DUE.load(Relaxed).saturating_sub(clock::millis()).max(1)))
+}
