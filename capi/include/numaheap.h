@@ -79,6 +79,10 @@ void numaheap_set_decay(int64_t decay_ms);
 uint64_t numaheap_thread_allocated(void);
 uint64_t numaheap_thread_freed(void);
 
+/* Writes a heap profile of what is live to a file, for `go tool pprof`. Returns 0.
+ * ENOTSUP: the program was started without NUMAHEAP_PROFILE. Other errors are those of the file. */
+int numaheap_write_profile(const char *path);
+
 /* Prefaults now, so that this much free memory is resident on the calling thread's node. A piece that
  * is resident and free already counts. Returns 0. ENOMEM: it would pass NUMAHEAP_LIMIT, or come
  * close to the limit of RAM or of a cgroup. */

@@ -2,7 +2,7 @@
 
 use crate::blocks;
 use crate::error::Failure;
-use core::ffi::{c_int, c_void};
+use core::ffi::{CStr, c_char, c_int, c_void};
 use core::mem::MaybeUninit;
 use core::time::Duration;
 use heap::{OnNode, Scope};
@@ -65,6 +65,25 @@ extern "C" fn numaheap_thread_allocated() -> u64 {
 #[unsafe(no_mangle)]
 extern "C" fn numaheap_thread_freed() -> u64 {
     heap::thread_stats().freed
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn numaheap_write_profile(path: *const c_char) -> c_int {
+    if path.is_null() {
+        return Failure::new(EINVAL, "the path is NULL").minus_one();
+    }
+    // SAFETY: the header asks for a string.
+    let path = unsafe { CStr::from_ptr(path) };
+    status(match heap::write_profile(path.to_bytes()) {
+        Some(written) => written.map_err(|error| {
+            let code = error.raw_os_error().unwrap_or(libc::EIO);
+            Failure::new(code, format_args!("can't write {path:?}: {error}"))
+        }),
+        None => {
+            let cure = "start the program with NUMAHEAP_PROFILE=on, or `numaheap run --profile`";
+            Err(Failure::new(libc::ENOTSUP, format_args!("the heap takes no samples; {cure}")))
+        }
+    })
 }
 
 #[unsafe(no_mangle)]
