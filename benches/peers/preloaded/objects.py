@@ -3,7 +3,7 @@
 import json
 import zlib
 
-ROUNDS = 6
+ROUNDS = 3
 RECORDS = 20_000
 DEPTH = 15
 

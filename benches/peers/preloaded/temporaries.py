@@ -2,7 +2,7 @@
 
 import numpy
 
-ROUNDS = 8
+ROUNDS = 3
 MEBIBYTES = (8, 48, 16, 64, 24, 40, 12, 32, 56)
 
 

@@ -57,7 +57,7 @@ fn run_preloaded(options: &options::Preloaded) -> Result<()> {
 fn run_manual(parts: &[Part], options: &Options) -> Result<()> {
     let parts = if parts.is_empty() { Part::value_variants() } else { parts };
     if !options.no_build {
-        parts.iter().try_for_each(|part| part.build())?;
+        manual::build(parts)?;
     }
     if options.build_only {
         return Ok(());

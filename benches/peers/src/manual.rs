@@ -47,18 +47,18 @@ impl Part {
     fn rounds(self) -> Rounds {
         let (most, seconds) = match self {
             Large => (5, 1.0),
-            General => (9, 1.2),
+            General => (7, 1.0),
             Memory => (1, 1.0),
             Tail => (3, 1.0),
             Helper => (5, 1.0),
-            Preloaded | Counts => (5, 1.5),
+            Preloaded | Counts => (5, 1.2),
         };
         Rounds { most, budget: Some(seconds) }
     }
 
     /// The part's contests between Rust programs. Most have a thread on each core, and some have one
     /// thread or four on each core, where a target needs that.
-    pub fn contests(self) -> Vec<Contest> {
+    fn contests(self) -> Vec<Contest> {
         let cores = machine::cores();
         let entrants = ENTRANTS.iter().filter(|entrant| match self {
             Large | General => entrant.name != "profiled",
@@ -98,18 +98,6 @@ impl Part {
         Path::new(ROOT).join(format!("samples/{self}.{extension}"))
     }
 
-    pub fn build(self) -> Result<()> {
-        match self {
-            Preloaded => preloaded::build(),
-            Counts => {
-                let arguments =
-                    "build --quiet --release --target-dir target --package counts".split(' ');
-                programs::run(Command::new(env!("CARGO")).current_dir(ROOT).args(arguments))
-            }
-            _ => plan::build(&self.contests()),
-        }
-    }
-
     /// Replaces the part's samples.
     pub fn run(self, runs: Option<usize>) -> Result<()> {
         let (start, usual) = (Instant::now(), self.rounds());
@@ -127,6 +115,19 @@ impl Part {
     fn samples(self) -> Result<Option<Results>> {
         self.file().exists().then(|| Results::read(&self.file())).transpose()
     }
+}
+
+/// Brings the parts' programs up to date.
+pub fn build(parts: &[Part]) -> Result<()> {
+    plan::build(&Vec::from_iter(parts.iter().flat_map(|part| part.contests())))?;
+    if parts.contains(&Preloaded) {
+        preloaded::build()?;
+    }
+    if parts.contains(&Counts) {
+        let arguments = "build --quiet --release --target-dir target --package counts".split(' ');
+        programs::run(Command::new(env!("CARGO")).current_dir(ROOT).args(arguments))?;
+    }
+    Ok(())
 }
 
 fn count() -> Result<String> {
