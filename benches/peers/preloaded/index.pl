@@ -10,7 +10,7 @@ sub word {
 }
 
 for (1 .. 2) {
-    my @lines = map { join " ", map { word() } 0 .. $_ % 15 } 1 .. 20000;
+    my @lines = map { join " ", map { word() } 0 .. $_ % 15 } 1 .. 12000;
     my %index;
     for my $number (0 .. $#lines) {
         push @{ $index{$_} }, { line => $number } for split / /, $lines[$number];

@@ -3,7 +3,7 @@
 import json
 import zlib
 
-ROUNDS = 3
+ROUNDS = 2
 RECORDS = 20_000
 DEPTH = 15
 

@@ -31,6 +31,7 @@ use clap::{Parser, ValueEnum};
 use manual::Part;
 use options::{Command, Options};
 use results::Results;
+use turns::Rounds;
 
 fn main() -> ExitCode {
     let options = Options::parse();
@@ -49,7 +50,7 @@ fn run_preloaded(options: &options::Preloaded) -> Result<()> {
     if !options.no_build {
         preloaded::build()?;
     }
-    let rounds = turns::Rounds { most: options.runs.get(), budget: None };
+    let rounds = Rounds { most: options.runs.get(), budget: None };
     print(&report::page(&[preloaded::section(&preloaded::run(&options.workloads, rounds)?)]))
 }
 
@@ -64,7 +65,7 @@ fn run_manual(parts: &[Part], options: &Options) -> Result<()> {
     }
     let mut page = String::new();
     for part in parts {
-        part.run(options.runs.map(usize::from))?;
+        part.run(|usual| options.rounds(usual))?;
         page = manual::publish()?;
     }
     print(&page)
@@ -88,7 +89,7 @@ fn run(options: &Options) -> Result<()> {
             if options.build_only {
                 return Ok(());
             }
-            plan::run(&contests, options.rounds())?
+            plan::run(&contests, options.rounds(Rounds { most: 5, budget: None }))?
         }
     };
     let page = report::page(&[report::section(&results)]);

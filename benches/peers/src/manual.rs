@@ -99,9 +99,8 @@ impl Part {
     }
 
     /// Replaces the part's samples.
-    pub fn run(self, runs: Option<usize>) -> Result<()> {
-        let (start, usual) = (Instant::now(), self.rounds());
-        let rounds = Rounds { most: runs.unwrap_or(usual.most), ..usual };
+    pub fn run(self, adjust: impl Fn(Rounds) -> Rounds) -> Result<()> {
+        let (start, rounds) = (Instant::now(), adjust(self.rounds()));
         fs::create_dir_all(self.file().with_file_name(""))?;
         match self {
             Preloaded => preloaded::run(&[], rounds)?.write(&self.file())?,

@@ -31,7 +31,7 @@ pub struct Options {
     pub command: Option<Command>,
     /// Run the manual's fixed set and publish it, or only these parts: large, general, memory, tail, helper, preloaded, counts
     #[arg(long, value_name = "PARTS", num_args = 0.., value_delimiter = ',', value_parser = part)]
-    #[arg(conflicts_with_all = ["workloads", "entrants", "skip", "threads", "budget", "lto", "latency", "from", "json", "markdown", "svg"])]
+    #[arg(conflicts_with_all = ["workloads", "entrants", "skip", "threads", "lto", "latency", "from", "json", "markdown", "svg"])]
     pub manual: Option<Vec<Part>>,
     /// Workloads or groups of them [default: all]
     #[arg(short, long, value_delimiter = ',', value_parser = word)]
@@ -47,7 +47,7 @@ pub struct Options {
     threads: Vec<usize>,
     /// Runs of each entrant on each workload [default: 5, or what suits a part of the manual]
     #[arg(short, long)]
-    pub runs: Option<NonZeroUsize>,
+    runs: Option<NonZeroUsize>,
     /// Stop running a peer once it has had this long on a workload
     #[arg(long, value_name = "SECONDS")]
     budget: Option<u32>,
@@ -100,8 +100,10 @@ pub struct Preloaded {
 }
 
 impl Options {
-    pub fn rounds(&self) -> Rounds {
-        Rounds { most: self.runs.map_or(5, usize::from), budget: self.budget.map(f64::from) }
+    /// The usual rounds, with what these options change.
+    pub fn rounds(&self, usual: Rounds) -> Rounds {
+        let budget = self.budget.map(f64::from).or(usual.budget);
+        Rounds { most: self.runs.map_or(usual.most, usize::from), budget }
     }
 
     /// What these options ask to be run.
