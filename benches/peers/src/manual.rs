@@ -62,7 +62,9 @@ impl Part {
         let cores = machine::cores();
         let entrants = ENTRANTS.iter().filter(|entrant| match self {
             Large | General => entrant.name != "profiled",
-            Memory | Helper => entrant.name != RELEASED,
+            Memory => entrant.name != RELEASED,
+            // The other peers take several times as long as these.
+            Helper => !matches!(entrant.name, RELEASED | "jemalloc" | "snmalloc" | "rpmalloc"),
             Tail => matches!(entrant.role, Role::Ours | Role::Peer),
             Preloaded | Counts => false,
         });

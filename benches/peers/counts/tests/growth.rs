@@ -8,13 +8,13 @@ use counts::{Counts, LOCKS, calls, measure};
 /// For each operation: a few locks or calls in a whole run, as a thread settles.
 const SLACK: f64 = 0.02;
 
-fn stays_flat(scenario: &str, figures: &[fn(&Counts) -> f64]) {
+fn stays_flat(scenario: &str) {
     let at = |threads| measure(env!("CARGO_BIN_EXE_counts").as_ref(), scenario, threads);
     let (Some(few), Some(many)) = (at(2), at(256)) else {
         _ = writeln!(io::stderr(), "skipped {scenario}: too little memory");
         return;
     };
-    for figure in figures {
+    for figure in [locks, system_calls] {
         assert!(figure(&many) <= 2.0 * figure(&few) + SLACK, "2 threads: {few:?}\n256: {many:?}");
     }
 }
@@ -23,9 +23,9 @@ fn locks(counts: &Counts) -> f64 {
     counts[LOCKS]
 }
 
-/// All but those for waiting.
+/// All but those for waiting, and the reading of files, which the clock paces.
 fn system_calls(counts: &Counts) -> f64 {
-    calls(counts).filter(|kind| kind.0 != "futex").map(|kind| kind.1).sum()
+    calls(counts).filter(|kind| !matches!(kind.0, "futex" | "file")).map(|kind| kind.1).sum()
 }
 
 #[test]
@@ -36,20 +36,20 @@ fn growing_is_seen_to_take_locks_and_calls() {
 
 #[test]
 fn cached_chunks() {
-    stays_flat("cached-chunks", &[locks, system_calls]);
+    stays_flat("cached-chunks");
 }
 
 #[test]
 fn large_blocks_taken_at_once() {
-    stays_flat("large-at-once", &[locks, system_calls]);
+    stays_flat("large-at-once");
 }
 
 #[test]
 fn growth_beside_sleepers() {
-    stays_flat("growth-beside-sleepers", &[locks]);
+    stays_flat("growth-beside-sleepers");
 }
 
 #[test]
 fn aligned_frees_beside_direct_mappings() {
-    stays_flat("aligned-beside-directs", &[locks, system_calls]);
+    stays_flat("aligned-beside-directs");
 }
