@@ -180,7 +180,7 @@ unsafe impl GlobalAlloc for NumaHeap {
     #[inline(always)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: see above.
-        meter::allocated(unsafe { entry::allocate(layout, &self.config) }, layout.size())
+        unsafe { entry::allocate_metered(layout, &self.config) }
     }
 
     #[inline(always)]

@@ -21,7 +21,7 @@ fn complain_of_limit(config: &Config) {
 }
 
 #[inline]
-pub unsafe fn allocate(layout: Layout, config: &Config) -> *mut u8 {
+pub unsafe fn allocate_metered(layout: Layout, config: &Config) -> *mut u8 {
     complain_of_limit(config);
     // SAFETY: the caller keeps `GlobalAlloc`'s contract.
     unsafe { System.alloc(layout) }

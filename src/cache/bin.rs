@@ -50,6 +50,11 @@ fn index(top: u32) -> u32 {
     top & 0xffff
 }
 
+/// Marks a branch as unlikely.
+#[cold]
+#[inline(always)]
+pub fn rarely() {}
+
 fn copy(from: &[AtomicUsize], to: &[AtomicUsize]) {
     from.iter().zip(to).for_each(|(from, to)| to.store(from.load(Relaxed), Relaxed));
 }
@@ -113,6 +118,7 @@ impl Bin {
         unsafe {
             let entry = self.entries.load(Relaxed).add(index(top) as usize);
             if CHECKS_FREES && (*entry.sub(1)).load(Relaxed) == block.address() {
+                rarely();
                 return Err(block);
             }
             (*entry).store(block.into_address(), Relaxed);

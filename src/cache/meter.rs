@@ -4,14 +4,19 @@
 
 use super::local;
 use crate::report::ThreadStats;
+use crate::sys::memory::pointer;
 
 /// Counts a new block of so many `bytes`, unless it is null.
 #[inline(always)]
 pub fn allocated(block: *mut u8, bytes: usize) -> *mut u8 {
-    if !block.is_null() {
-        local::count::<{ local::ALLOCATED }>(bytes);
-    }
-    block
+    if block.is_null() { block } else { hit(block.addr(), bytes) }
+}
+
+/// The same for one at an `address` that is known not to be null.
+#[inline(always)]
+pub fn hit(address: usize, bytes: usize) -> *mut u8 {
+    local::count::<{ local::ALLOCATED }>(bytes);
+    pointer(address)
 }
 
 #[inline(always)]

@@ -25,6 +25,14 @@ pub fn granted() -> usize {
     GRANTED.load(Relaxed)
 }
 
+fn cap() -> usize {
+    bins::cap(budget::charged(), threads(), settings().cpus)
+}
+
+pub fn even_share() -> usize {
+    cap() / threads().max(1)
+}
+
 /// One cache's part. It changes under the cache's lock.
 pub struct Share(AtomicUsize);
 
@@ -36,9 +44,7 @@ impl Share {
     /// Whether the cache may have its present share and so many bytes `more`.
     #[inline]
     pub fn allows(&self, more: usize) -> bool {
-        let threads = threads().max(1);
-        let cap = bins::cap(budget::charged(), threads.min(settings().cpus));
-        granted() + more <= cap || self.bytes() + more <= cap / threads
+        granted() + more <= cap() || self.bytes() + more <= even_share()
     }
 
     pub(super) fn change(&self, before: usize, after: usize) {

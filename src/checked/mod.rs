@@ -34,6 +34,10 @@ pub fn allocate(layout: Layout, config: &Config) -> *mut u8 {
     allocate_from(Origin::Here(config), layout, false)
 }
 
+pub fn allocate_metered(layout: Layout, config: &Config) -> *mut u8 {
+    crate::cache::meter::allocated(allocate(layout, config), layout.size())
+}
+
 pub fn allocate_zeroed(layout: Layout, config: &Config) -> *mut u8 {
     allocate_from(Origin::Here(config), layout, true)
 }

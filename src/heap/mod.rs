@@ -1,7 +1,8 @@
 //! The heap as a whole: sends each call to the small or the large path, sets the heap up, and
 //! counts it.
 //!
-//! The inlined part of each function is a hit in the bin of a tiny block. Everything else is out of line.
+//! The inlined part of each function is a hit in the bin of a tiny block. Everything else is out of line: what
+//! a branch that is taken `rarely` calls is inlined only where the layout is a constant.
 
 #![allow(unsafe_code)]
 
@@ -35,6 +36,7 @@ pub use on_node::reserve_on;
 #[cfg(feature = "checked")]
 pub use setup::install;
 
+use crate::cache::bin::rarely;
 use crate::cache::life;
 use crate::helper;
 use crate::options::Config;
@@ -55,31 +57,45 @@ fn or_refused(block: Option<usize>, size: usize) -> *mut u8 {
     pointer(block.unwrap_or_else(|| (refusal::note(size), 0).1))
 }
 
-/// Marks a branch as unlikely. What it calls is then inlined only where the layout is a constant.
-#[cold]
-#[inline(always)]
-fn rarely() {}
-
 /// Allocates a block. `config` is used if this is the first call.
 #[inline(always)]
 pub fn allocate(layout: Layout, config: &Config) -> *mut u8 {
-    match Class::of_tiny(layout) {
-        Some(class) => allocate_small(class, config),
-        None => {
-            rarely();
-            allocate_beyond_tiny(layout, config)
-        }
-    }
-}
-
-#[inline]
-fn allocate_beyond_tiny(layout: Layout, config: &Config) -> *mut u8 {
     if let Some(class) = Class::of(layout) {
         return allocate_small(small::best_stocked(class, layout.align()), config);
     }
     match large::take_nearby(layout) {
         Some(chunk) => pointer(chunk.into_address()),
         None => allocate_run(layout, false, config),
+    }
+}
+
+/// The same, and counts it for the thread. Each branch does so by itself, which spares a hit the test
+/// for null and the stack frame.
+#[inline(always)]
+#[cfg(not(feature = "checked"))]
+pub fn allocate_metered(layout: Layout, config: &Config) -> *mut u8 {
+    #[inline]
+    fn beyond_tiny(layout: Layout, config: &Config) -> *mut u8 {
+        meter::allocated(allocate(layout, config), layout.size())
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn missed(size: usize, class: Class, config: &Config) -> *mut u8 {
+        // SAFETY: as below.
+        meter::allocated(unsafe { refill(class, config) }, size)
+    }
+
+    let Some(class) = Class::of_tiny(layout) else {
+        rarely();
+        return beyond_tiny(layout, config);
+    };
+    // SAFETY: a miss is followed by its refill.
+    unsafe {
+        match small::take(class) {
+            Some(block) => meter::hit(block.into_address(), layout.size()),
+            None => missed(layout.size(), class, config),
+        }
     }
 }
 
@@ -218,27 +234,32 @@ pub unsafe fn free(block: *mut u8, layout: Layout) {
 /// As for [`small::put`].
 #[inline(always)]
 unsafe fn free_small(block: Block, class: Class) {
+    let shard = block.shard();
+    // SAFETY: as the caller promises.
+    unsafe { free_small_of(block, class, shard) }
+}
+
+/// The same for a caller that knows the block's `shard`.
+#[inline(always)]
+unsafe fn free_small_of(block: Block, class: Class, shard: u16) {
     #[inline(never)]
-    unsafe fn foreign(block: Block, class: Class) {
-        // SAFETY: as the caller promises.
-        unsafe {
-            let kept = sampler::free_small(block).or_else(|block| small::put_foreign(block, class));
-            kept.unwrap_or_else(|block| flush(block, class));
-        }
+    fn foreign(block: Block) {
+        let kept = sampler::free_small(block).or_else(small::put_foreign);
+        kept.unwrap_or_else(flush);
     }
 
     #[cold]
     #[inline(never)]
-    unsafe fn flush(block: Block, class: Class) {
-        // SAFETY: as the caller promises.
-        unsafe { small::flush(block, class) };
+    fn flush(block: Block) {
+        small::flush(block);
         helper::attend();
     }
 
     // SAFETY: as the caller promises.
     unsafe {
-        if let Err(block) = small::put(block, class) {
-            foreign(block, class);
+        if let Err(block) = small::put(block, class, shard) {
+            rarely();
+            foreign(block);
         }
     }
 }

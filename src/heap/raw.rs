@@ -11,13 +11,12 @@ use super::on_node;
 use crate::cache::meter;
 use crate::options::Config;
 use crate::pages::direct::Direct;
-use crate::pages::region::Tag;
+use crate::pages::tag::Tag;
 use crate::pages::zone::Zone;
 use crate::policy::class::{Class, TINY_MAX};
 use crate::policy::units::{CHUNK_MAX, KIB, PAGE, REGION, SMALL_MAX};
 use crate::spans::Block;
 use crate::supply::{large, small};
-use crate::sys::memory::pointer;
 use crate::sys::stderr;
 use core::alloc::Layout;
 use core::ptr::null_mut;
@@ -66,11 +65,9 @@ impl Kind {
             return large(direct.extent().len, direct.extent().len > CHUNK_MAX);
         }
         let tag = tag_of(block).unwrap_or_else(|| stderr::invalid_pointer(block));
-        let small = small_class(block, tag).map(|(class, _)| Self::Small(class));
-        small.unwrap_or_else(|| match tag.class.load(Relaxed) {
+        small_class(block, tag).map(Self::Small).unwrap_or_else(|| match tag.class {
             LARGE if block.is_multiple_of(PAGE) => {
-                let pages = usize::from(tag.offset.load(Relaxed)) << 16
-                    | usize::from(tag.owner.load(Relaxed));
+                let pages = usize::from(tag.offset) << 16 | usize::from(tag.owner);
                 large(pages * PAGE, pages * PAGE > SMALL_MAX)
             }
             FREED if block.is_multiple_of(PAGE) => stderr::double_free(block),
@@ -89,50 +86,74 @@ impl Kind {
 
 /// The tag of the page at `address`, unless that lies in no region.
 #[inline(always)]
-fn tag_of(address: usize) -> Option<&'static Tag> {
+fn tag_of(address: usize) -> Option<Tag> {
     // SAFETY: a program can have an address in a region only from a block there. Where it has made one
     // up, the read faults at worst.
     (Zone::of(address).flags() & Zone::REGION != 0).then(|| unsafe { Tag::of(address) })
 }
 
-/// The class and size of the small block that starts at `address`, if its tag allows for one.
+/// The class of the small block that starts at `address`, if its tag allows for one.
 #[inline(always)]
-fn small_class(address: usize, tag: &Tag) -> Option<(Class, usize)> {
-    /// Divisors and sizes. An offset is a multiple of a size just if its product with the divisor is
-    /// less than the divisor, which is zero for what is no class.
-    static TABLES: ([u64; 256], [u32; 256]) = {
-        let (mut divisors, mut sizes, mut index) = ([0; _], [0; _], 0);
-        while let Some(class) = Class::from_index(index) {
-            divisors[index] = u64::MAX / class.size() as u64 + 1;
-            sizes[index] = class.size() as u32;
-            index += 1;
-        }
-        (divisors, sizes)
-    };
-    let index = usize::from(tag.class.load(Relaxed));
-    let offset = usize::from(tag.offset.load(Relaxed)) * PAGE + address % PAGE;
-    let (divisor, size) = (TABLES.0[index], TABLES.1[index] as usize);
-    // SAFETY: only a class has a divisor.
-    ((offset as u64).wrapping_mul(divisor) < divisor)
-        .then(|| (unsafe { Class::from_index(index).unwrap_unchecked() }, size))
+fn small_class(address: usize, tag: Tag) -> Option<Class> {
+    let offset = usize::from(tag.offset) * PAGE + address % PAGE;
+    tag.class()
+        .filter(|class| ((offset * class.reciprocal() as usize) >> 32) * class.size() == offset)
 }
 
-/// The same in a few instructions, which pass over the small blocks of a zone with a direct mapping.
-///
-/// # Safety
-/// As for [`Kind::of`].
-#[inline(always)]
-unsafe fn plainly_small(address: usize) -> Option<(Class, usize)> {
-    // SAFETY: as in `tag_of`.
-    (Zone::of(address).flags() == Zone::REGION)
-        .then(|| small_class(address, unsafe { Tag::of(address) }))?
+/// A small block that a few instructions could vouch for.
+struct Plain {
+    class: Class,
+    size: usize,
+    shard: u16,
+}
+
+impl Plain {
+    /// It passes over spans of several pages, and zones that have had a direct mapping.
+    ///
+    /// # Safety
+    /// As for [`Kind::of`].
+    #[inline(always)]
+    unsafe fn at(address: usize) -> Option<Self> {
+        /// Divisors and sizes. An offset in a page is a multiple of a size just if its product with the
+        /// divisor is less than the divisor, which is zero for what is to be passed over.
+        static SHAPES: [(u32, u32); 256] = {
+            let (mut shapes, mut index) = ([(0, 0); _], 0);
+            while let Some(class) = Class::from_index(index) {
+                if class.span_pages().0 == 1 {
+                    shapes[index] = (u32::MAX / class.size() as u32 + 1, class.size() as u32);
+                }
+                index += 1;
+            }
+            shapes
+        };
+        // SAFETY: as in `tag_of`.
+        let tag =
+            (Zone::of(address).flags() == Zone::REGION).then(|| unsafe { Tag::of(address) })?;
+        let (divisor, size) = SHAPES[usize::from(tag.class)];
+        (((address % PAGE) as u32).wrapping_mul(divisor) < divisor).then(|| Self {
+            // SAFETY: only a class has a divisor.
+            class: unsafe { tag.class().unwrap_unchecked() },
+            size: size as usize,
+            shard: tag.owner,
+        })
+    }
+
+    /// # Safety
+    /// This is the block at `address`, which is not used again.
+    #[inline(always)]
+    unsafe fn free(self, address: usize) {
+        meter::freed(self.size);
+        // SAFETY: as the caller promises.
+        unsafe { super::free_small_of(Block::from_address(address), self.class, self.shard) }
+    }
 }
 
 /// Marks a large block as freed, or says again that it is not.
 fn mark(block: usize, state: u8) {
     // SAFETY: the block is the caller's.
     if unsafe { Direct::at(block) }.is_none() {
-        tag_of(block).inspect(|tag| tag.class.store(state, Relaxed));
+        // SAFETY: so is its run, as it is no direct mapping.
+        unsafe { Tag { class: state, ..Tag::of(block) }.put_on(block) };
     }
 }
 
@@ -145,11 +166,10 @@ unsafe fn entered(block: *mut u8, layout: Layout) -> *mut u8 {
     // SAFETY: the block is the caller's.
     let direct = || (!large::is_chunk(layout)).then(|| unsafe { Direct::at(block.addr()) })?;
     let tag_run = || {
+        let pages = large::pages_for(layout.size());
+        let tag = Tag { class: LARGE, offset: (pages.0 >> 16) as u8, owner: pages.0 as u16 };
         // SAFETY: a large block that is no direct mapping is a run, whose tags nobody else uses.
-        let (tag, pages) = (unsafe { Tag::of(block.addr()) }, large::pages_for(layout.size()));
-        tag.class.store(LARGE, Relaxed);
-        tag.offset.store((pages.0 >> 16) as u8, Relaxed);
-        tag.owner.store(pages.0 as u16, Relaxed);
+        unsafe { tag.put_on(block.addr()) };
         pages.bytes()
     };
     let size = match Class::of(layout) {
@@ -203,7 +223,7 @@ pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mu
     // SAFETY: a miss is followed by its refill.
     unsafe {
         match small::take(class) {
-            Some(block) => meter::allocated(pointer(block.into_address()), usable),
+            Some(block) => meter::hit(block.into_address(), usable),
             None => missed(size, class, otherwise),
         }
     }
@@ -284,6 +304,24 @@ pub fn allocate_on(node: u32, size: usize, align: usize) -> *mut u8 {
 /// It is null, or came from this module and is not used again.
 #[inline(always)]
 pub unsafe fn free(block: *mut u8) {
+    /// This much needs no stack frame.
+    #[cold]
+    #[inline(never)]
+    unsafe fn free_medium(block: usize) {
+        let is_in_plain_zone = Zone::of(block).flags() == Zone::REGION;
+        // SAFETY: as the caller promises, and as in `tag_of`.
+        unsafe {
+            match is_in_plain_zone.then(|| small_class(block, Tag::of(block))).flatten() {
+                Some(class) => {
+                    meter::freed(class.size());
+                    super::free_small(Block::from_address(block), class);
+                }
+                None if block != 0 => free_any(block),
+                None => {}
+            }
+        }
+    }
+
     #[inline(never)]
     unsafe fn free_any(block: usize) {
         // SAFETY: as the caller promises.
@@ -305,13 +343,9 @@ pub unsafe fn free(block: *mut u8) {
     let address = block.addr();
     // SAFETY: as the caller promises.
     unsafe {
-        match plainly_small(address) {
-            Some((class, size)) => {
-                meter::freed(size);
-                super::free_small(Block::from_address(address), class);
-            }
-            None if address != 0 => free_any(address),
-            None => {}
+        match Plain::at(address) {
+            Some(plain) => plain.free(address),
+            None => free_medium(address),
         }
     }
 }
@@ -339,13 +373,13 @@ pub unsafe fn usable_size(block: *mut u8) -> usize {
 pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
     // SAFETY: as the caller promises.
     unsafe {
-        match plainly_small(block.addr()) {
-            Some((_, usable)) if suits(usable, size) => block,
-            Some((class, usable))
-                if (usable..TINY_MAX / 5 * 4).contains(&size)
+        match Plain::at(block.addr()) {
+            Some(plain) if suits(plain.size, size) => block,
+            Some(plain)
+                if (plain.size..TINY_MAX / 5 * 4).contains(&size)
                     && !on_node::must_stay(block.addr()) =>
             {
-                grow_tiny(block, class, usable, size)
+                grow_tiny(block, plain, size)
             }
             _ => reallocate_any(block, size),
         }
@@ -361,16 +395,15 @@ fn suits(usable: usize, size: usize) -> bool {
 /// A tiny block that grows is likely to do so again, and gets at least a quarter more than it had.
 ///
 /// # Safety
-/// The block is the caller's, of `class`, and has so many `usable` bytes, which are fewer than `size`.
-#[inline(never)]
-unsafe fn grow_tiny(block: *mut u8, class: Class, usable: usize, size: usize) -> *mut u8 {
-    let moved = allocate_or(size.max(usable + usable / 4), |_| null_mut());
+/// The block is the caller's, is that one, and is shorter than `size`.
+#[inline(always)]
+unsafe fn grow_tiny(block: *mut u8, plain: Plain, size: usize) -> *mut u8 {
+    let moved = allocate_or(size.max(plain.size + plain.size / 4), |_| null_mut());
     if !moved.is_null() {
-        meter::freed(usable);
         // SAFETY: as the caller promises, and the new block is longer.
         unsafe {
-            moved.copy_from_nonoverlapping(block, usable);
-            super::free_small(Block::from_address(block.addr()), class);
+            moved.copy_from_nonoverlapping(block, plain.size);
+            plain.free(block.addr());
         }
     }
     moved

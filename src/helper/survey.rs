@@ -83,6 +83,10 @@ pub struct Surveyor {
     /// The growth since the latest scan, and how much calls for the next.
     grown: usize,
     enough: usize,
+    /// The process's faults at the latest look, and how much of that growth they could have brought
+    /// on small pages.
+    faults: Option<usize>,
+    grown_small: usize,
     scan_after: Duration,
     /// What a scan is compared with.
     baseline: Tallies,
@@ -102,6 +106,8 @@ impl Surveyor {
             grew_at: Duration::ZERO,
             grown: 0,
             enough: LEAST_GROWTH,
+            faults: None,
+            grown_small: 0,
             scan_after: Duration::ZERO,
             baseline: [Tally::default(); _],
             credit: Credit::NONE,
@@ -118,7 +124,7 @@ impl Surveyor {
         if is_called {
             if now >= self.until {
                 // What was written before the watch began counts as growth.
-                (self.resident, self.enough) = (0, LEAST_GROWTH);
+                (self.resident, self.faults, self.enough) = (0, None, LEAST_GROWTH);
             }
             self.grew_at = self.grew_at.max(now.saturating_sub(16 * AFTER_A_CALL));
             self.keep_watching(now);
@@ -149,6 +155,8 @@ impl Surveyor {
     fn watch(&mut self, now: Duration) {
         let resident = pagemap::anonymous_bytes().unwrap_or(0);
         let growth = resident.saturating_sub(core::mem::replace(&mut self.resident, resident));
+        let before = core::mem::replace(&mut self.faults, pagemap::faults());
+        let faults = self.faults.map_or(usize::MAX, |now| now - before.unwrap_or(now).min(now));
         if growth >= 64 * KIB {
             self.grew_at = now;
         }
@@ -166,6 +174,7 @@ impl Surveyor {
             return;
         }
         self.grown += growth;
+        self.grown_small += growth.min(faults.saturating_mul(settings().page_size));
         if self.grown >= self.enough && now >= self.scan_after {
             match scan() {
                 Some(tallies) => self.judge(&tallies, now),
@@ -195,7 +204,9 @@ impl Surveyor {
         let (filled, begun) =
             Band::all().map(change).fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
         let may_lend = || huge_pages::are_available() && budget::read_headroom().to_prefault > 0;
-        if Band::all().any(deserves) && may_lend() {
+        // A program that has huge pages by its own advice, as NumPy does, would lose that with the loan.
+        let is_on_small_pages = 3 * self.grown_small >= 2 * self.grown;
+        if is_on_small_pages && Band::all().any(deserves) && may_lend() {
             survey::lend(deserves);
             self.credit.confirm(filled as usize * HUGE_PAGE, usize::MAX);
             (self.is_lending, self.enough) = (true, LEAST_GROWTH);
@@ -207,7 +218,7 @@ impl Surveyor {
                 (self.baseline, self.credit) = (*tallies, Credit::NONE);
             }
         }
-        self.grown = 0;
+        (self.grown, self.grown_small) = (0, 0);
         if filled > 0 {
             self.keep_watching(now);
         }

@@ -2,7 +2,7 @@
 
 use super::account::Account;
 use super::purge::{self, Scope};
-use super::region::{Kind, Region, Totals};
+use super::region::{Kind, Locked, Region, Totals};
 use super::want::{Purpose, Source, Taken, Want};
 use super::{grow, hugetlb};
 use crate::policy::backing::Backing;
@@ -41,7 +41,7 @@ impl Deref for Arena {
     }
 }
 
-/// With 64 shards each, as many as a tag can name.
+/// With a group of shards each, as many as a tag can name.
 pub const ARENAS_MAX: usize = 1 << 10;
 
 static BY_SITE: [Link<Arena>; Site::COUNT] = [const { Link::new() }; _];
@@ -148,8 +148,8 @@ impl Arena {
             Some(only) => core::ptr::eq(only, *region),
             None => region.totals.longest_idle.load(Relaxed) >= want.pages.0 + want.room.0,
         };
-        let taken = self.regions().filter(may_fit).find_map(|region| {
-            let mut locked = region.lock();
+        let take_from = |mut locked: Locked| {
+            let region = locked.region;
             let (pages, source) = fits.iter().find_map(|&fit| {
                 let pages = want.find(&locked, fit)?;
                 let is_asked_for = region.is_pooled() || locked.any(&pages, |it| it.reserved);
@@ -161,8 +161,16 @@ impl Arena {
                 accepts(source, region.kind).then_some((pages, source))
             })?;
             Some(Taken { run: want.take(&mut locked, &pages, want.sheets()), source, patched: 0 })
-        });
-        taken.inspect(|_| self.count(want))
+        };
+        // It waits for a region only if none of the others will do.
+        let mut was_busy = false;
+        let try_lock =
+            |region: &'static Region| region.try_lock().ok_or_else(|| was_busy = true).ok();
+        let taken = self.regions().filter(may_fit).filter_map(try_lock).find_map(take_from);
+        let waiting = self.regions().filter(may_fit).map(Region::lock);
+        taken
+            .or_else(|| was_busy.then_some(waiting)?.find_map(take_from))
+            .inspect(|_| self.count(want))
     }
 
     fn count(&self, want: &Want) {
@@ -185,9 +193,9 @@ impl Arena {
         };
         let result = match want.region() {
             Some(region) => claim(region).unwrap_or(Err(Shortage::Unsuitable)),
-            None => match hugetlb::kind_for(want).map(|kind| self.in_region_of(kind, claim)) {
+            None => match hugetlb::kind_for(want).map(|kind| self.in_region_of(kind, 1, claim)) {
                 Some(Ok(taken)) => Ok(taken),
-                _ => self.in_region_of(Self::kind_for(want, backing), claim),
+                _ => self.in_region_of(Self::kind_for(want, backing), want.lanes, claim),
             },
         };
         result.inspect(|_| {
@@ -196,19 +204,28 @@ impl Arena {
         })
     }
 
-    /// Tries `claim` on each region of `kind`, and then on a new one.
+    /// Tries `claim` on each region of `kind`, and then on a new one. It passes over fewer than
+    /// `lanes` in which another thread is busy.
     fn in_region_of(
         &'static self,
         kind: Kind,
+        lanes: usize,
         claim: impl Fn(&'static Region) -> Option<Result<Taken, Shortage>>,
     ) -> Result<Taken, Shortage> {
         // Two new regions in a row that are of no use would be followed by thousands.
-        let (mut link, mut new_ones) = (&self.regions, 0..2);
+        let (mut link, mut new_ones, mut detours) = (&self.regions, 0..2, 1..lanes);
         loop {
             let add = || new_ones.next().and_then(|_| self.add_region(link, kind));
-            let region = link.get().or_else(add).ok_or(Shortage::System)?;
+            let Some(region) = link.get().or_else(add) else {
+                let has_passed_some = detours.start > 1;
+                return if has_passed_some {
+                    self.in_region_of(kind, 1, claim)
+                } else {
+                    Err(Shortage::System)
+                };
+            };
             let is_usable = || region.kind == kind && !region.is_spoilt.load(Relaxed);
-            if is_usable() {
+            if is_usable() && !(region.is_busy() && detours.next().is_some()) {
                 match claim(region) {
                     Some(result) if result.is_ok() || is_usable() => return result,
                     None if region.space.lock().mapped == 0 => return Err(Shortage::System),

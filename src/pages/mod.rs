@@ -23,6 +23,7 @@ pub mod region;
 mod run;
 pub mod strays;
 pub mod survey;
+pub mod tag;
 pub mod want;
 pub mod zone;
 

@@ -13,7 +13,6 @@
 use super::account::Account;
 use super::mapping;
 use super::zone::Zone;
-use crate::policy::class::Class;
 use crate::policy::page_map::{Entry, Fit, HugePage, PageMap, split};
 use crate::policy::units::{
     GIB, HUGE_PAGES_PER_REGION, KIB, MIB, PAGE, PAGES_PER_HUGE_PAGE, PREAMBLE, REGION,
@@ -26,7 +25,7 @@ use crate::sys::memory::{self, Extent};
 use crate::sys::thread;
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 /// Metadata is mapped in multiples of the largest page size that kernels use.
 const GRAIN: usize = 64 * KIB;
@@ -39,36 +38,6 @@ pub const SPAN_TABLE: usize = GRAIN;
 
 /// A part of a span table, with one cache line for each page of the huge page.
 pub const SHEET: usize = 64 * PAGES_PER_HUGE_PAGE;
-
-/// What a page of a span says about its blocks. It is written before they are handed out, and
-/// stays as it is until all are back, unless another shard adopts the span.
-#[repr(C, align(4))]
-pub struct Tag {
-    pub class: AtomicU8,
-    /// How many pages earlier the span starts.
-    pub offset: AtomicU8,
-    /// The number of the shard that owns the span.
-    pub owner: AtomicU16,
-}
-
-impl Tag {
-    /// The class of the span's blocks.
-    #[inline(always)]
-    pub fn class(&self) -> Option<Class> {
-        Class::from_index(self.class.load(Relaxed).into())
-    }
-
-    /// The tag of the page at `address`.
-    ///
-    /// # Safety
-    /// The address is in a run.
-    #[inline(always)]
-    pub unsafe fn of(address: usize) -> &'static Self {
-        let first = (address & !(REGION - 1)) + (TAGS - PREAMBLE / PAGE * size_of::<Self>());
-        // SAFETY: tags are mapped before their huge pages and never unmapped, and zeroes are valid.
-        unsafe { &*memory::pointer(first + address % REGION / PAGE * size_of::<Self>()) }
-    }
-}
 
 /// Counts of a region's pages. They change under its lock and can be read without it.
 #[derive(Default)]
@@ -222,6 +191,17 @@ impl Region {
         Extent::new(self.base() + PREAMBLE + pages.start * PAGE, pages.len() * PAGE)
     }
 
+    /// The word for the tag of the page at `address`.
+    ///
+    /// # Safety
+    /// The address is in a run.
+    #[inline(always)]
+    pub(super) unsafe fn tag(address: usize) -> &'static AtomicU32 {
+        let first = (address & !(REGION - 1)) + (TAGS - PREAMBLE / PAGE * size_of::<AtomicU32>());
+        // SAFETY: tags are mapped before their huge pages and never unmapped, and zeroes are valid.
+        unsafe { &*memory::pointer(first + address % REGION / PAGE * size_of::<AtomicU32>()) }
+    }
+
     /// The address of the cache line that the page at `address` has in its span table's first sheet.
     #[inline]
     pub fn span_line(address: usize) -> usize {
@@ -258,7 +238,7 @@ impl Region {
 
     /// Maps the tags and span tables of the pages before `end`.
     pub(super) fn describe(&self, space: &mut Space, end: usize) -> Result<(), Errno> {
-        self.extend(TAGS, &mut space.tags, end * size_of::<Tag>())?;
+        self.extend(TAGS, &mut space.tags, end * size_of::<AtomicU32>())?;
         self.extend(
             SPAN_TABLES,
             &mut space.span_tables,
@@ -286,7 +266,17 @@ impl Region {
         Locked { region: self, map: self.map.lock() }
     }
 
-    pub(super) fn locks(&'static self) -> [&'static dyn Hold; 3] {
+    #[inline]
+    pub(super) fn try_lock(&'static self) -> Option<Locked> {
+        Some(Locked { region: self, map: self.map.try_lock()? })
+    }
+
+    /// Whether growing here would have meant waiting, a moment ago.
+    pub(super) fn is_busy(&self) -> bool {
+        self.space.is_held() || self.map.is_held()
+    }
+
+    pub fn locks(&'static self) -> [&'static dyn Hold; 3] {
         [&self.purge_lock, &self.space, &self.map]
     }
 

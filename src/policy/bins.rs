@@ -5,7 +5,7 @@
 //! over and over, seldom goes to the spans at all. One that keeps overflowing even so is given less
 //! and less room, until it next runs empty. All bins together have one [`cap`].
 
-use super::class::Class;
+use super::class::{Class, TINY_MAX};
 use super::units::{KIB, MIB};
 
 /// A bin starts this small, since most threads use few blocks of most classes.
@@ -39,24 +39,28 @@ const OUTBOUND_BYTES: usize = 256 * KIB;
 /// What a block in the outbound bin is taken to weigh.
 pub const OUTBOUND_SIZE: usize = OUTBOUND_BYTES / OUTBOUND_BLOCKS;
 
-/// The outbound bin's first capacity, and its last if it can't be swept. It then quadruples, since a
-/// thread that fills it once is usually a consumer.
+/// The outbound bin's first capacity, and its last if it can't be swept.
 const OUTBOUND_FIRST: usize = 16;
 
 /// What a shard keeps in spare spans: enough to build and drop a structure of the size of a CPU's
 /// share of the last-level cache.
 pub const SPARE_MAX: usize = 4 * MIB;
 
-/// What all threads' bins may hold together in a heap of `bytes`, if so many threads can be `busy`
-/// at once. A bin is half full on average, so half of this is what they do hold.
-pub fn cap(bytes: usize, busy: usize) -> usize {
-    busy.max(1) * 2 * MIB + bytes / 16
+/// What all bins may hold together in a heap of `bytes`, with so many `threads` on so many `cpus`. A
+/// bin is half full on average, so half of this is what they do hold.
+pub fn cap(bytes: usize, threads: usize, cpus: usize) -> usize {
+    /// About what glibc lets each thread keep.
+    const WAITING_THREAD: usize = 256 * KIB;
+    let busy = threads.clamp(1, cpus.max(1));
+    busy * 2 * MIB + bytes / 16 + (threads.saturating_sub(busy) * WAITING_THREAD).min(bytes / 4)
 }
 
-/// The capacity of a bin of `class` that misses while the bins are over their cap. It keeps what
-/// a new bin gets, if that is little.
-pub fn reduced_capacity(class: Class, capacity: usize) -> usize {
-    (capacity / 2).max((FIRST_BYTES / class.size()).min(16))
+/// The capacity that a bin of `class` may have while the bins are over their cap, if its thread's
+/// even `share` of that is so many bytes. Without it, the first classes to miss would leave the others
+/// nothing.
+pub fn assured_capacity(class: Class, share: usize) -> usize {
+    let least = (FIRST_BYTES / class.size()).min(16);
+    if class.size() > TINY_MAX { least } else { (share / 48 / class.size()).min(64).max(least) }
 }
 
 /// Why a bin is to grow.
@@ -70,7 +74,7 @@ pub enum Miss {
 pub fn next_capacity(class: Option<Class>, capacity: usize, miss: Miss, sweepable: bool) -> usize {
     let Some(size) = class.map(Class::size) else {
         let most = if sweepable { OUTBOUND_BLOCKS } else { OUTBOUND_FIRST };
-        return (4 * capacity).clamp(OUTBOUND_FIRST, most);
+        return (2 * capacity).clamp(OUTBOUND_FIRST, most);
     };
     let most = match miss {
         _ if !sweepable => (UNSWEPT_BYTES / size).min(UNSWEPT_BLOCKS),
@@ -90,6 +94,11 @@ pub fn flush_batch(capacity: usize) -> usize {
 /// from those.
 pub fn room_after_flush(blocks: usize) -> usize {
     (blocks - blocks / 4).max(FLOODED_BLOCKS)
+}
+
+/// Whether an outbound bin that is full with so many `bytes` would hold too many if it grew.
+pub fn outbound_is_heavy(bytes: usize) -> bool {
+    bytes > OUTBOUND_BYTES / 2
 }
 
 /// The outbound bin's room after it has overflowed with so many `blocks` and `bytes`.

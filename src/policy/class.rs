@@ -60,9 +60,10 @@ impl Shape {
     }
 }
 
-const SHAPES: [Shape; Class::COUNT] = {
-    let (mut table, mut class) = ([Shape::of(0); Class::COUNT], 0);
-    while class < table.len() {
+/// With an entry for any byte, a look-up needs no check.
+const SHAPES: [Shape; 256] = {
+    let (mut table, mut class) = ([Shape::of(0); _], 0);
+    while class < Class::COUNT {
         table[class] = Shape::of(class);
         class += 1;
     }

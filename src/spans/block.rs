@@ -1,6 +1,6 @@
 //! Small blocks as values that are owned, singly and in batches.
 
-use crate::pages::region::Tag;
+use crate::pages::tag::Tag;
 use crate::policy::class::Class;
 use crate::sys::sync::{AtomicUsize, Ordering::Relaxed};
 use core::num::NonZeroUsize;
@@ -33,7 +33,7 @@ impl Block {
     }
 
     #[inline(always)]
-    pub(super) fn tag(&self) -> &'static Tag {
+    pub(super) fn tag(&self) -> Tag {
         // SAFETY: the block is in a span.
         unsafe { Tag::of(self.address()) }
     }
@@ -41,12 +41,18 @@ impl Block {
     /// The number of the shard that it belongs to.
     #[inline(always)]
     pub fn shard(&self) -> u16 {
-        self.tag().owner.load(Relaxed)
+        self.tag().owner
     }
 
     #[inline]
     pub fn class(&self) -> Class {
-        self.tag().class().unwrap_or_default()
+        self.class_and_shard().0
+    }
+
+    #[inline]
+    pub fn class_and_shard(&self) -> (Class, u16) {
+        let tag = self.tag();
+        (tag.class().unwrap_or_default(), tag.owner)
     }
 }
 

@@ -66,8 +66,9 @@ pub fn post(mut batch: Batch, from: Option<&Arena>) {
     while let Some(shard) = batch.peek(0, shard_of) {
         let mut bytes = 0;
         let (own, others) = batch.partition(|block| {
-            let is_own = block.shard() == shard.number;
-            bytes += if is_own { block.class().size() } else { 0 };
+            let (class, owner) = block.class_and_shard();
+            let is_own = owner == shard.number;
+            bytes += if is_own { class.size() } else { 0 };
             is_own
         });
         let blocks = own.len();

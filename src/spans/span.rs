@@ -7,7 +7,8 @@
 //! the others hold its bitmap, so spans of fewer blocks leave the later sheets untouched.
 
 use super::block::{Batch, Block};
-use crate::pages::region::{Region, SHEET, Tag};
+use crate::pages::region::{Region, SHEET};
+use crate::pages::tag::Tag;
 use crate::pages::want::{Purpose, Want};
 use crate::pages::{Run, contents};
 use crate::policy::band::Band;
@@ -16,7 +17,6 @@ use crate::policy::units::{KIB, PAGE};
 use crate::sys::memory::{self, Extent};
 use crate::sys::stderr;
 use core::cell::Cell;
-use core::sync::atomic::Ordering::Relaxed;
 
 /// From this size on it is worth knowing that a block is zero already, so as to leave it untouched.
 pub const PRISTINE_MIN: usize = 32 * KIB;
@@ -116,11 +116,9 @@ impl Span {
     /// Writes the tags of its pages.
     pub fn tag_as(&self, owner: u16) {
         for (offset, page) in (self.start.get()..self.extent().end()).step_by(PAGE).enumerate() {
+            let tag = Tag { class: self.class().index() as u8, offset: offset as u8, owner };
             // SAFETY: the page is in the span's run.
-            let tag = unsafe { Tag::of(page) };
-            tag.class.store(self.class().index() as u8, Relaxed);
-            tag.offset.store(offset as u8, Relaxed);
-            tag.owner.store(owner, Relaxed);
+            unsafe { tag.put_on(page) };
         }
     }
 
@@ -144,7 +142,7 @@ impl Span {
 
     #[inline]
     fn header_of(block: &Block) -> usize {
-        Region::span_line(block.address() - usize::from(block.tag().offset.load(Relaxed)) * PAGE)
+        Region::span_line(block.address() - usize::from(block.tag().offset) * PAGE)
     }
 
     pub fn extent(&self) -> Extent {

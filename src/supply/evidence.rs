@@ -220,10 +220,12 @@ fn probes(extent: Extent, most: usize) -> impl Iterator<Item = Extent> + Clone {
 fn are_dense(pagemap: &Pagemap, extents: impl Iterator<Item = Extent> + Clone) -> bool {
     let mut probes = extents.flat_map(|extent| probes(extent, PROBES));
     let all: usize = probes.clone().map(|probe| probe.len).sum();
-    let mut unwritten = 0;
+    let (mut seen, mut unwritten) = (0, 0);
     probes.all(|probe| {
+        seen += probe.len;
         unwritten += probe.len - pagemap.written(probe);
-        is_dense(all - unwritten, all)
+        // Most thin blocks give themselves away at the first look.
+        is_dense(all - unwritten, all) && 8 * (seen - unwritten) >= seen
     })
 }
 

@@ -3,9 +3,9 @@
 //! In order: resident pages, what other threads hold idle, fresh pages on the node, fresh pages on
 //! the nearest node with room, and at a limit whatever can be freed anywhere.
 
-use super::reclaim::{Level, reclaim};
+use super::reclaim::{Level, Spared, reclaim};
 use super::{cleared, evidence, page_cache, stock, writers};
-use crate::cache::life;
+use crate::cache::{life, quota};
 use crate::pages::region::Kind;
 use crate::pages::want::{Purpose, Source, Taken, Want};
 use crate::pages::{Arena, Run, contents};
@@ -18,6 +18,11 @@ use core::sync::atomic::Ordering::Relaxed;
 
 /// A heap up to this size makes no bets, and is not worth asking the system about.
 const TOO_SMALL_TO_ASK: usize = 2 * MIB;
+
+/// Threads that grow the heap at once spread over one region for each so many that can run. Each region
+/// keeps a partly used huge page, and free pages in different ones don't merge.
+const THREADS_PER_LANE: usize = 4;
+const LANES_MAX: usize = 16;
 
 /// How far a request may go.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -190,13 +195,20 @@ fn grow_in(arena: &'static Arena, want: &Want) -> Result<Taken, Shortage> {
     page_cache::expect(arena, want);
     let was_short = arena.site.node().is_some_and(page_cache::was_short);
     let backing = evidence::backing_for(want, arena.site, has_room, was_short);
-    // Idle pages in the other kind of region can't become part of this run, so as many of them go.
+    let lanes = (quota::threads().min(settings().cpus) / THREADS_PER_LANE).clamp(1, LANES_MAX);
+    let mut want = *want;
+    want.lanes = if bytes <= CHUNK_MAX { lanes } else { 1 };
+    let want = &want;
+    // Idle pages in other regions can't become part of this run, so as many of them go. Those of the
+    // same kind are spared for the sake of a request like the ones that they have served.
     let kind = Arena::kind_for(want, backing);
-    let elsewhere = arena.regions().filter(|region| region.kind != kind).map(|region| {
+    let first = arena.regions().find(|region| region.kind == kind).filter(|_| bytes > CHUNK_MAX);
+    let spared = Spared { kind, only: first };
+    let elsewhere = arena.regions().filter(|region| !spared.has(region)).map(|region| {
         region.totals.idle.load(Relaxed).saturating_sub(region.totals.stock.load(Relaxed)) * PAGE
     });
     if elsewhere.sum::<usize>() > 8 * MIB + budget::negligible() {
-        reclaim(Level::Beside(arena, kind), bytes);
+        reclaim(Level::Beside(arena, spared), bytes);
     }
     match arena.grow(want, backing) {
         // What does not fit as whole huge pages may fit page by page.

@@ -6,7 +6,7 @@ use crate::cache::registry::AT_A_GLANCE;
 use crate::cache::{Cache, quota, registry, slots, sweep};
 use crate::pages::Arena;
 use crate::pages::purge::{self, Scope};
-use crate::pages::region::Kind;
+use crate::pages::region::{Kind, Region};
 use crate::policy::class::Class;
 use crate::policy::units::{HUGE_PAGE, KIB};
 use crate::process::budget;
@@ -24,8 +24,8 @@ pub enum Level {
     Hoards(&'static Arena),
     /// What any thread holds. Nothing goes to the kernel.
     Caches,
-    /// The arena's idle pages that can't merge with fresh ones of this kind, other than a reserve.
-    Beside(&'static Arena, Kind),
+    /// The arena's idle pages outside some regions, other than a reserve.
+    Beside(&'static Arena, Spared),
     /// All the free pages on a node that is full.
     Node(&'static Arena),
     /// What has been idle for the decay time.
@@ -38,6 +38,19 @@ pub enum Level {
     All,
     /// The same, waiting for those threads, and unmapping too where addresses are scarce.
     Utmost,
+}
+
+/// The regions of a kind, or only one of them.
+#[derive(Clone, Copy)]
+pub struct Spared {
+    pub kind: Kind,
+    pub only: Option<&'static Region>,
+}
+
+impl Spared {
+    pub fn has(self, region: &Region) -> bool {
+        region.kind == self.kind && self.only.is_none_or(|only| core::ptr::eq(only, region))
+    }
 }
 
 /// Gives back about `bytes` of free memory, or as much as `level` allows, and returns how much it did.
@@ -63,8 +76,8 @@ pub fn reclaim(level: Level, bytes: usize) -> usize {
             gather(false, |_| true);
             0
         }
-        Level::Beside(arena, kind) => {
-            arena.purge(Scope::UNRESERVED, bytes, |region| region.kind != kind)
+        Level::Beside(arena, spared) => {
+            arena.purge(Scope::UNRESERVED, bytes, |region| !spared.has(region))
         }
         Level::Node(arena) => arena.purge(Scope::All, bytes, |_| true),
         Level::Expired => {
@@ -88,6 +101,8 @@ pub fn reclaim(level: Level, bytes: usize) -> usize {
         },
         Level::All => {
             stock::cancel();
+            // A thread on its way to sleep may use a bin once more, which cancels the sweep of that.
+            sweep::bins(registry::caches(), false, |_, _, _| true);
             gather(false, |_| true);
             let purged = purge(Scope::All, bytes);
             let loose =

@@ -2,11 +2,11 @@
 
 use super::obtain::{Reach, obtain};
 use crate::cache::bin::{Bin, LAP};
-use crate::cache::{Cache, Guarded, life};
+use crate::cache::{Cache, Guarded, life, quota};
 use crate::pages::{Arena, Run};
 use crate::policy::bins::{
-    BORROWING_MIN, LENDERS, Miss, OUTBOUND_SIZE_MAX, flush_batch, next_capacity, outbound_room,
-    reduced_capacity, refill_batch, room_after_flush,
+    BORROWING_MIN, LENDERS, Miss, OUTBOUND_SIZE_MAX, assured_capacity, flush_batch, next_capacity,
+    outbound_is_heavy, outbound_room, refill_batch, room_after_flush,
 };
 use crate::policy::class::Class;
 use crate::process::helper_state::HELPER;
@@ -64,14 +64,14 @@ pub unsafe fn withdraw(class: Class) {
     }
 }
 
-/// Puts a block of this thread's own shard in its bin, if there is room.
+/// Puts a block in this thread's bin, if it is of the thread's own `shard` and there is room.
 ///
 /// # Safety
 /// The block is of `class`.
 #[inline(always)]
-pub unsafe fn put(block: Block, class: Class) -> Result<(), Block> {
+pub unsafe fn put(block: Block, class: Class, shard: u16) -> Result<(), Block> {
     let cache = life::current();
-    if block.shard() != cache.owner.load(Relaxed) {
+    if shard != cache.owner.load(Relaxed) {
         return Err(block);
     }
     // SAFETY: the bin is this thread's.
@@ -79,28 +79,24 @@ pub unsafe fn put(block: Block, class: Class) -> Result<(), Block> {
 }
 
 /// Puts another shard's block where it belongs in this thread's cache, if there is room.
-///
-/// # Safety
-/// As for [`put`].
 #[inline]
-pub unsafe fn put_foreign(block: Block, class: Class) -> Result<(), Block> {
-    let cache = life::current();
-    match destination(cache, &block, class) {
-        // SAFETY: the cache is this thread's, and the caller's promise holds.
-        Some((bin, kind)) => unsafe { push(cache, bin, kind, block, class) },
-        None => Err(block),
+pub fn put_foreign(block: Block) -> Result<(), Block> {
+    let (cache, (class, shard)) = (life::current(), block.class_and_shard());
+    // SAFETY: the cache is this thread's. Each arm has its own copy, with no test for the kind.
+    unsafe {
+        match destination(cache, shard, class) {
+            Some((bin, None)) => push(cache, bin, None, block, class),
+            Some((bin, Some(_))) => bin.push(block),
+            None => Err(block),
+        }
     }
 }
 
 /// The bin for a freed block, and that bin's class. Larger blocks share no cache lines, so those of
 /// the same node are reused here. Those of another go home at once, and have no bin.
 #[inline]
-fn destination<'a>(
-    cache: &'a Cache,
-    block: &Block,
-    class: Class,
-) -> Option<(&'a Bin, Option<Class>)> {
-    let (owner, ours) = (block.shard(), cache.owner.load(Relaxed));
+fn destination(cache: &Cache, owner: u16, class: Class) -> Option<(&Bin, Option<Class>)> {
+    let ours = cache.owner.load(Relaxed);
     if owner != ours && class.size() <= OUTBOUND_SIZE_MAX {
         return Some((&cache.outbound, None));
     }
@@ -204,8 +200,10 @@ unsafe fn adjust(cache: &Cache, guarded: &mut Guarded, bin: &Bin, kind: Option<C
     let wanted = next_capacity(kind, present, miss, !sync::heavy_fence_refused()).max(present);
     let capacity = match kind {
         Some(_) if cache.share.allows(Cache::weight(kind, wanted - present)) => wanted,
-        Some(_) if present > 0 && cache.share.allows(0) => present,
-        Some(class) => reduced_capacity(class, present).min(wanted),
+        Some(class) => {
+            let kept = if cache.share.allows(0) { present } else { present / 2 };
+            kept.max(assured_capacity(class, quota::even_share())).min(wanted)
+        }
         None => wanted,
     };
     if capacity != present {
@@ -216,15 +214,14 @@ unsafe fn adjust(cache: &Cache, guarded: &mut Guarded, bin: &Bin, kind: Option<C
 }
 
 /// Frees after [`put`] and [`put_foreign`] have failed.
-///
-/// # Safety
-/// As for [`put`].
-pub unsafe fn flush(block: Block, class: Class) {
+pub fn flush(block: Block) {
+    let (class, shard) = block.class_and_shard();
     let Some(cache) = life::for_freeing() else { return free_direct(block) };
-    let Some((bin, kind)) = destination(cache, &block, class) else { return free_direct(block) };
+    let Some((bin, kind)) = destination(cache, shard, class) else { return free_direct(block) };
     // SAFETY: the cache is this thread's, and the bin is reopened under its lock.
     let kept = with_bin(cache, bin, |guarded| unsafe {
-        if bin.len() >= bin.capacity() {
+        let is_heavy = kind.is_none() && outbound_is_heavy(cache.bytes_in(bin, None));
+        if bin.len() >= bin.capacity() && !(is_heavy && bin.capacity() > 0) {
             adjust(cache, guarded, bin, kind, Miss::Full);
         }
         bin.reopen();

@@ -43,6 +43,11 @@ impl<T> Lock<T> {
         taken.then(|| Guard { lock: self, unlocks: true })
     }
 
+    /// Whether anyone had it a moment ago.
+    pub fn is_held(&self) -> bool {
+        self.state.load(Relaxed) != OPEN
+    }
+
     /// Takes the lock, unless it is `thread` that has it now.
     pub fn lock_unless_held_by(&self, thread: u32) -> Option<Guard<'_, T>> {
         self.try_lock().or_else(|| (!self.is_held_by(thread)).then(|| self.lock()))

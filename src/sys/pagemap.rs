@@ -94,6 +94,20 @@ pub fn anonymous_bytes() -> Option<usize> {
     })
 }
 
+/// How many page faults the process has taken that needed no reading from a disk.
+pub fn faults() -> Option<usize> {
+    // SAFETY: the structure is made of integers, and is what the kernel writes.
+    unsafe {
+        let mut usage: libc::rusage = core::mem::zeroed();
+        call(
+            libc::SYS_getrusage,
+            [libc::RUSAGE_SELF as usize, (&raw mut usage).expose_provenance()],
+        )
+        .ok()?;
+        Some(usage.ru_minflt as usize)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -183,3 +183,18 @@ fn stock_that_goes_back_unused_is_counted() {
         check!(stats().prefaulted_unused, >= CHUNK as u64);
     });
 }
+
+#[test]
+fn a_block_keeps_the_huge_pages_that_the_program_has_asked_for() {
+    Child::new().needs(GIB).run(|| {
+        if gives_huge_pages() {
+            let block = Block::new(512 * MIB);
+            // SAFETY: the advice changes no contents. NumPy leaves out the first page like this.
+            unsafe {
+                libc::madvise(block.start().add(page_size()).cast(), 511 * MIB, libc::MADV_HUGEPAGE)
+            };
+            let (_block, faults) = count_faults(|| block.fill());
+            check!(faults, < 1500);
+        }
+    });
+}

@@ -41,7 +41,7 @@ pub mod bins {
     pub const OUTBOUND_BLOCKS: usize = 256;
     pub const OUTBOUND_SIZE: usize = 128;
 
-    pub fn cap(_: usize, _: usize) -> usize {
+    pub fn cap(_: usize, _: usize, _: usize) -> usize {
         usize::MAX
     }
 }
@@ -133,18 +133,16 @@ pub mod pages {
         }
     }
 
-    pub mod region {
+    pub mod tag {
         use crate::policy::class::Class;
-        use std::sync::atomic::AtomicU16;
 
         pub struct Tag {
-            pub owner: AtomicU16,
+            pub owner: u16,
         }
 
         impl Tag {
-            pub unsafe fn of(_: usize) -> &'static Self {
-                static TAG: Tag = Tag { owner: AtomicU16::new(1) };
-                &TAG
+            pub unsafe fn of(_: usize) -> Self {
+                Self { owner: 1 }
             }
 
             pub fn class(&self) -> Option<Class> {

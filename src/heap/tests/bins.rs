@@ -34,7 +34,8 @@ fn a_mass_of_frees_leaves_little_in_a_bin_until_that_has_run_empty() {
         if sync::heavy_fence_refused() {
             return skip("without membarrier, bins stay small");
         }
-        assert!(cached_after_freeing(allocate(3000)) >= 3000);
+        // A refill may leave a thousand or so behind.
+        assert!(cached_after_freeing(allocate(2500)) >= 2500);
     });
 }
 
