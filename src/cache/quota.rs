@@ -25,12 +25,9 @@ pub fn granted() -> usize {
     GRANTED.load(Relaxed)
 }
 
-fn cap() -> usize {
-    bins::cap(budget::charged(), threads(), settings().cpus)
-}
-
-pub fn even_share() -> usize {
-    cap() / threads().max(1)
+/// The bytes of the heap outside the bins, for each thread.
+pub fn heap_per_thread() -> usize {
+    budget::charged().saturating_sub(granted()) / threads().max(1)
 }
 
 /// One cache's part. It changes under the cache's lock.
@@ -44,7 +41,9 @@ impl Share {
     /// Whether the cache may have its present share and so many bytes `more`.
     #[inline]
     pub fn allows(&self, more: usize) -> bool {
-        granted() + more <= cap() || self.bytes() + more <= even_share()
+        let threads = threads().max(1);
+        let cap = bins::cap(budget::charged(), threads.min(settings().cpus));
+        granted() + more <= cap || self.bytes() + more <= cap / threads
     }
 
     pub(super) fn change(&self, before: usize, after: usize) {

@@ -46,21 +46,20 @@ const OUTBOUND_FIRST: usize = 16;
 /// share of the last-level cache.
 pub const SPARE_MAX: usize = 4 * MIB;
 
-/// What all bins may hold together in a heap of `bytes`, with so many `threads` on so many `cpus`. A
-/// bin is half full on average, so half of this is what they do hold.
-pub fn cap(bytes: usize, threads: usize, cpus: usize) -> usize {
-    /// About what glibc lets each thread keep.
-    const WAITING_THREAD: usize = 256 * KIB;
-    let busy = threads.clamp(1, cpus.max(1));
-    busy * 2 * MIB + bytes / 16 + (threads.saturating_sub(busy) * WAITING_THREAD).min(bytes / 4)
+/// What all threads' bins may hold together in a heap of `bytes`, if so many threads can be `busy`
+/// at once. A bin is half full on average, so half of this is what they do hold.
+pub fn cap(bytes: usize, busy: usize) -> usize {
+    busy.max(1) * 2 * MIB + bytes / 16
 }
 
-/// The capacity that a bin of `class` may have while the bins are over their cap, if its thread's
-/// even `share` of that is so many bytes. Without it, the first classes to miss would leave the others
-/// nothing.
-pub fn assured_capacity(class: Class, share: usize) -> usize {
-    let least = (FIRST_BYTES / class.size()).min(16);
-    if class.size() > TINY_MAX { least } else { (share / 48 / class.size()).min(64).max(least) }
+/// The capacity that a bin of `class` may have even while the bins are over their cap, in a heap of so
+/// many `bytes` for each thread. Otherwise the first classes to miss would leave the others nothing.
+/// Only a thread that has had many `misses` gets more than a new bin's, and then its tiny bins hold
+/// a third of those bytes at most, and about what glibc's may.
+pub fn assured_capacity(class: Class, bytes: usize, misses: u64) -> usize {
+    let is_due = class.size() <= TINY_MAX && misses >= 1024;
+    let share = if is_due { (bytes / 64).min(8 * KIB) } else { 0 };
+    (share / class.size()).min(64).max((FIRST_BYTES / class.size()).min(16))
 }
 
 /// Why a bin is to grow.

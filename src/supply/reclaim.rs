@@ -137,10 +137,12 @@ fn gather_hoards(arena: &'static Arena, growth: usize) {
     static GROWN: AtomicUsize = AtomicUsize::new(0);
     /// A bin with less is not worth its owner's next miss.
     const WORTH_TAKING: usize = 32 * KIB;
+    /// This is done seldom, and passes over most caches after one look.
+    const CACHES: usize = 8 * AT_A_GLANCE;
 
     // Each bin is looked at once while the heap grows by a share of its size. A span counts as a
     // quarter of the huge page that it may well make resident.
-    let glances = registry::count().div_ceil(AT_A_GLANCE).max(1);
+    let glances = registry::count().div_ceil(CACHES).max(1);
     if quota::granted() >= HUGE_PAGE
         && GROWN.fetch_add(growth.max(HUGE_PAGE / 4), Relaxed) >= budget::negligible() / glances
     {
@@ -148,7 +150,8 @@ fn gather_hoards(arena: &'static Arena, growth: usize) {
         let is_hoard = |cache: &Cache, bin: &Bin, class: Option<Class>| {
             cache.bytes_in(bin, class) >= WORTH_TAKING && bin.was_idle()
         };
-        if sweep::bins(registry::some(AT_A_GLANCE), false, is_hoard) {
+        let caches = registry::some(CACHES).filter(|cache| cache.share.bytes() >= WORTH_TAKING);
+        if sweep::bins(caches, false, is_hoard) {
             Shards::of(arena).into_iter().flat_map(Shards::glance).for_each(Shard::release_spares);
         }
     }

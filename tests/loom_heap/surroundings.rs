@@ -41,7 +41,7 @@ pub mod bins {
     pub const OUTBOUND_BLOCKS: usize = 256;
     pub const OUTBOUND_SIZE: usize = 128;
 
-    pub fn cap(_: usize, _: usize, _: usize) -> usize {
+    pub fn cap(_: usize, _: usize) -> usize {
         usize::MAX
     }
 }
