@@ -135,6 +135,22 @@ fn without_a_helper_the_programs_threads_write_the_lines() {
 }
 
 #[test]
+fn files_leave_the_program_no_descriptor_of_ours() {
+    let folder = Folder::new();
+    folder.child().with("STATS", folder.0.join("stats.jsonl")).with("PROFILE", &folder.0).run(
+        || {
+            let targets =
+                fs::read_dir("/proc/self/fd").unwrap().map(|it| fs::read_link(it.unwrap().path()));
+            let errors = fs::read_link("/proc/self/fd/2").unwrap();
+            assert_eq!(
+                targets.flatten().filter(|it| *it == errors || it.starts_with(&folder.0)).count(),
+                1
+            );
+        },
+    );
+}
+
+#[test]
 fn a_programs_name_stays_text() {
     let folder = Folder::new();
     let program = folder.0.join(std::ffi::OsStr::from_bytes(b"a\"b\\c\n\x1b[0m \xff%s"));

@@ -5,7 +5,6 @@
 
 use super::buffer::Buffer;
 use super::call::{Errno, raw, uninterrupted};
-use super::thread;
 use core::ffi::CStr;
 use core::fmt::{self, Write};
 
@@ -104,8 +103,9 @@ impl Path {
     }
 
     /// The same, but a reader finds the old file or the new one, even if the process is killed meanwhile.
+    /// Only one thread at a time may replace a file.
     pub fn replace(&self, bytes: &[u8]) -> Result<(), Errno> {
-        let draft = Self::new(&self.0[..self.0.len() - 1], format_args!("~{}", thread::id()))?;
+        let draft = Self::new(&self.0[..self.0.len() - 1], format_args!("~"))?;
         let rename = [HERE, draft.address(), HERE, self.address()];
         // SAFETY: the kernel only reads the paths.
         unsafe {

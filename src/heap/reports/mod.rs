@@ -14,11 +14,12 @@ use crate::helper::chore::{self, Chore};
 use crate::process::settings::settings;
 use crate::sys::buffer::Buffer;
 use crate::sys::lock::{Hold, Lock};
-use crate::sys::{clock, output, stderr, sync};
+use crate::sys::{clock, output, stderr, sync, thread};
 
 /// Its lock is held while a report is written, so that an older one never follows a newer.
 static STATE: Lock<State> = Lock::new(State {
     program: &[],
+    process: 0,
     has_ended: false,
     next_line: 0,
     profiles: profiles::Progress::NEW,
@@ -26,6 +27,8 @@ static STATE: Lock<State> = Lock::new(State {
 
 struct State {
     program: &'static [u8],
+    /// Whose times these are.
+    process: u32,
     has_ended: bool,
     /// When the next line of figures is due, in milliseconds.
     next_line: u64,
@@ -51,7 +54,10 @@ pub fn prepare() {
     if !are_wanted() {
         return;
     }
-    stderr::keep();
+    // Whoever reads a pipe would wait for a daemon that kept it open, so files do without that.
+    if options.stats {
+        stderr::keep();
+    }
     let (mut state, mut name) = (STATE.lock(), Buffer::new());
     // A program that sets its title may write over the original.
     name.extend(output::program_name());
@@ -64,8 +70,7 @@ pub fn prepare() {
     if options.profile.is_some() || interval().is_some() {
         chore::assign(&CHORE);
     }
-    if let Some(interval) = interval() {
-        state.next_line = clock::millis() + interval;
+    if interval().is_some() {
         chore::begin();
     }
 }
@@ -76,6 +81,11 @@ static CHORE: Chore = Chore(|| {
 
     let Some(mut state) = STATE.try_lock().filter(|state| !state.has_ended) else { return POLL };
     let (options, now, program) = (&settings().options, clock::millis(), state.program);
+    // A forked child starts its own clock, since most are gone in a moment.
+    if core::mem::replace(&mut state.process, thread::process_id()) != state.process {
+        state.next_line = now + interval().unwrap_or(0);
+        state.profiles.start(now + POLL);
+    }
     let line = options.stats_file.zip(interval()).map(|(file, interval)| {
         if now >= state.next_line {
             state.next_line = now + interval - (now - state.next_line) % interval;

@@ -35,6 +35,11 @@ impl Progress {
         self.check(folder, Path::of(folder).and_then(|path| path.make_folder()));
     }
 
+    /// Begins a process's own files. That of the peak waits until `first_peak`.
+    pub fn start(&mut self, first_peak: u64) {
+        (self.answers, self.peak, self.next_peak) = (0, 0, first_peak);
+    }
+
     pub fn attend(&mut self, folder: &[u8], program: &[u8]) {
         let request = latest_request(folder);
         if core::mem::replace(&mut self.request, request) != request && request.is_some() {
