@@ -25,6 +25,10 @@ pub fn granted() -> usize {
     GRANTED.load(Relaxed)
 }
 
+pub fn cap() -> usize {
+    bins::cap(budget::charged(), threads().min(settings().cpus))
+}
+
 /// The bytes of the heap outside the bins, for each thread.
 pub fn heap_per_thread() -> usize {
     budget::charged().saturating_sub(granted()) / threads().max(1)
@@ -41,9 +45,7 @@ impl Share {
     /// Whether the cache may have its present share and so many bytes `more`.
     #[inline]
     pub fn allows(&self, more: usize) -> bool {
-        let threads = threads().max(1);
-        let cap = bins::cap(budget::charged(), threads.min(settings().cpus));
-        granted() + more <= cap || self.bytes() + more <= cap / threads
+        granted() + more <= cap() || self.bytes() + more <= cap() / threads().max(1)
     }
 
     pub(super) fn change(&self, before: usize, after: usize) {

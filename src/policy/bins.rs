@@ -54,11 +54,9 @@ pub fn cap(bytes: usize, busy: usize) -> usize {
 
 /// The capacity that a bin of `class` may have even while the bins are over their cap, in a heap of so
 /// many `bytes` for each thread. Otherwise the first classes to miss would leave the others nothing.
-/// Only a thread that has had many `misses` gets more than a new bin's, and then its tiny bins hold
-/// a third of those bytes at most, and about what glibc's may.
-pub fn assured_capacity(class: Class, bytes: usize, misses: u64) -> usize {
-    let is_due = class.size() <= TINY_MAX && misses >= 1024;
-    let share = if is_due { (bytes / 64).min(8 * KIB) } else { 0 };
+/// A thread's tiny bins so hold a third of those bytes at most, and about what glibc's may.
+pub fn assured_capacity(class: Class, bytes: usize) -> usize {
+    let share = if class.size() <= TINY_MAX { (bytes / 64).min(8 * KIB) } else { 0 };
     (share / class.size()).min(64).max((FIRST_BYTES / class.size()).min(16))
 }
 

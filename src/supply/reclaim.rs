@@ -135,8 +135,6 @@ fn gather(waits: bool, pick: fn(&Bin) -> bool) {
 fn gather_hoards(arena: &'static Arena, growth: usize) {
     /// Bytes of growth since bins were last looked at.
     static GROWN: AtomicUsize = AtomicUsize::new(0);
-    /// A bin with less is not worth its owner's next miss.
-    const WORTH_TAKING: usize = 32 * KIB;
     /// This is done seldom, and passes over most caches after one look.
     const CACHES: usize = 8 * AT_A_GLANCE;
 
@@ -147,10 +145,12 @@ fn gather_hoards(arena: &'static Arena, growth: usize) {
         && GROWN.fetch_add(growth.max(HUGE_PAGE / 4), Relaxed) >= budget::negligible() / glances
     {
         GROWN.store(0, Relaxed);
+        // A bin with less is not worth its owner's next miss, unless many such have used up the quota.
+        let worth_taking = if quota::granted() > quota::cap() { 2 * KIB } else { 32 * KIB };
         let is_hoard = |cache: &Cache, bin: &Bin, class: Option<Class>| {
-            cache.bytes_in(bin, class) >= WORTH_TAKING && bin.was_idle()
+            cache.bytes_in(bin, class) >= worth_taking && bin.was_idle()
         };
-        let caches = registry::some(CACHES).filter(|cache| cache.share.bytes() >= WORTH_TAKING);
+        let caches = registry::some(CACHES).filter(|cache| cache.share.bytes() >= worth_taking);
         if sweep::bins(caches, false, is_hoard) {
             Shards::of(arena).into_iter().flat_map(Shards::glance).for_each(Shard::release_spares);
         }

@@ -202,8 +202,7 @@ unsafe fn adjust(cache: &Cache, guarded: &mut Guarded, bin: &Bin, kind: Option<C
         Some(_) if cache.share.allows(Cache::weight(kind, wanted - present)) => wanted,
         Some(class) => {
             let kept = if cache.share.allows(0) { present } else { present / 2 };
-            kept.max(assured_capacity(class, quota::heap_per_thread(), cache.small_misses.get()))
-                .min(wanted)
+            kept.max(assured_capacity(class, quota::heap_per_thread())).min(wanted)
         }
         None => wanted,
     };
