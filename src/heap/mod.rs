@@ -44,7 +44,7 @@ use crate::policy::class::Class;
 use crate::report::Error;
 use crate::spans::{Block, PRISTINE_MIN};
 use crate::supply::large::{self, Large, Requester};
-use crate::supply::{Level, evidence, reclaim, resize, small};
+use crate::supply::{Level, evidence, reclaim, resize, small, writers};
 use crate::sys::memory::{Extent, pointer};
 use crate::sys::pagemap::Pagemap;
 use crate::sys::topology::Topology;
@@ -339,6 +339,7 @@ pub fn trim() {
     life::trim_own();
     reclaim(Level::All, usize::MAX);
     evidence::start_small();
+    writers::forget_reserves();
 }
 
 pub fn node_of(address: usize) -> Option<u32> {

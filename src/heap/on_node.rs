@@ -7,7 +7,7 @@ use crate::pages::Arena;
 use crate::pages::direct::Direct;
 use crate::pages::region::Region;
 use crate::policy::class::Class;
-use crate::process::placement::Site;
+use crate::process::placement::{self, Site};
 use crate::process::settings::settings;
 use crate::report::Error;
 use crate::spans::Client;
@@ -16,7 +16,7 @@ use crate::supply::{Reach, small};
 use crate::sys::clock;
 use crate::sys::topology::Node;
 use core::alloc::Layout;
-use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 #[cfg(feature = "allocator-api2")]
 use {
     super::sampler,
@@ -24,9 +24,6 @@ use {
     crate::supply::{large::Large, resize},
     crate::sys::memory::pointer,
 };
-
-/// Whether the program has asked for placed memory. Whoever is given such a block sees this too.
-static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
 /// Checks that memory may be taken from `node` now.
 pub fn check(node: u32) -> Result<(), Error> {
@@ -48,8 +45,8 @@ pub fn check(node: u32) -> Result<(), Error> {
 
 /// The arena at a `site` that the program has asked for.
 pub(super) fn arena_at(site: Site) -> Option<&'static Arena> {
-    if site.is_placed() && !IS_IN_USE.load(Relaxed) {
-        IS_IN_USE.store(true, Relaxed);
+    if site.is_placed() {
+        placement::note_asked_for();
     }
     Arena::at(site)
 }
@@ -84,7 +81,7 @@ pub unsafe fn must_stay(block: usize) -> bool {
     }
 
     // SAFETY: as the caller promises.
-    IS_IN_USE.load(Relaxed) && unsafe { look(block) }
+    placement::is_asked_for() && unsafe { look(block) }
 }
 
 /// # Safety

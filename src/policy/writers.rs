@@ -5,9 +5,6 @@ use super::units::{CHUNK_MAX, MIB};
 /// So many blocks in a row show a habit. One does not: a thread often fills the input of a parallel loop.
 const HABIT: u8 = 2;
 
-/// glibc never reuses a block that is larger than a chunk, and programs count on that.
-const HABIT_BEYOND_CHUNKS: u8 = 8;
-
 /// The huge page in which two threads' parts meet lies on the wrong node for one of them, which is
 /// a thirtieth of a part so long on average.
 const LONG_PART: usize = 32 * MIB;
@@ -47,9 +44,10 @@ impl Record {
         }
     }
 
-    /// Whether blocks of `size` are written on the node that allocates them.
+    /// Whether blocks of `size` are written on the node that allocates them. That is never
+    /// assumed beyond chunks: glibc maps each such block afresh, and programs count on that.
     pub fn is_own(self, size: usize) -> bool {
-        self.at_home >= if size <= CHUNK_MAX { HABIT } else { HABIT_BEYOND_CHUNKS }
+        size <= CHUNK_MAX && self.at_home >= HABIT
     }
 
     /// Whether each is written on a single node.

@@ -10,16 +10,31 @@ use crate::policy::margins::node_headroom;
 use crate::policy::units::HUGE_PAGE;
 use crate::report::Fallback;
 use crate::sys::ids::{CpuSet, NodeSet};
-use crate::sys::memory::Extent;
+use crate::sys::memory::{self, Advice, Extent};
 use crate::sys::numa::{self, Policy};
 use crate::sys::topology::{Node, Topology};
-use crate::sys::{sandbox, thread, whereabouts};
+use crate::sys::{numa_maps, sandbox, thread, whereabouts};
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 pub use super::site::{Site, Wishes};
 
 /// The site of each CPU, from when a thread has run there until the cpuset changes.
 static SITES: [SiteCell; 8 * size_of::<CpuSet>()] = [const { SiteCell::none() }; _];
+
+/// Whether the program has asked for placed memory. Whoever is given such a block sees this too.
+static IS_ASKED_FOR: AtomicBool = AtomicBool::new(false);
+
+pub fn note_asked_for() {
+    if !is_asked_for() {
+        IS_ASKED_FOR.store(true, Relaxed);
+    }
+}
+
+/// Until it has, a placed block is one that has spilled or follows an option, and need not stay.
+#[inline(always)]
+pub fn is_asked_for() -> bool {
+    IS_ASKED_FOR.load(Relaxed)
+}
 
 /// The placement in force.
 pub struct Plan {
@@ -31,8 +46,9 @@ pub struct Plan {
     /// Those of the cpuset, as last read. A torn reading misplaces a block at worst.
     cpuset: [AtomicU64; size_of::<NodeSet>() / 8],
     has_choice: AtomicBool,
-    /// `None` where there is one node, or the policy can't be read and so must not be overridden.
-    inherited: Option<Policy>,
+    inherited: Policy,
+    /// There are several nodes, and the policy could be read by the call for that.
+    has_policy_calls: bool,
     option: Nodes,
 }
 
@@ -41,20 +57,32 @@ impl Plan {
         let known = Topology::SYSTEM.try_with_memory().or_else(|| numa::allowed_nodes().ok());
         let machine = known.unwrap_or(NodeSet::only(0));
         if machine.len() == 1 {
-            return Self::of(machine, machine, None, Nodes::Local);
+            return Self::of(machine, machine, Policy::Default, Nodes::Local);
         }
         let first_tier = Topology::SYSTEM.try_online().map(|_| Topology::SYSTEM.with_cpus());
-        let inherited = numa::inherited_policy().ok();
-        let plan = Self::of(machine, first_tier.unwrap_or(machine), inherited, *option);
+        let inherited = numa_maps::thread_policy().unwrap_or(Policy::Default);
+        let plan = Self {
+            has_policy_calls: numa::inherited_policy().is_ok(),
+            ..Self::of(machine, first_tier.unwrap_or(machine), inherited, *option)
+        };
         plan.follow_cpuset();
-        fallback::note(Fallback::NoPlacement, inherited.is_none() && plan.has_choice());
+        fallback::note(Fallback::NoPlacement, !plan.has_policy_calls && plan.has_choice());
         plan
     }
 
-    fn of(machine: NodeSet, first_tier: NodeSet, inherited: Option<Policy>, option: Nodes) -> Self {
+    fn of(machine: NodeSet, first_tier: NodeSet, inherited: Policy, option: Nodes) -> Self {
         let lone = machine.first().filter(|_| machine.len() == 1).map(Node);
         let (cpuset, has_choice) = (machine.words().map(AtomicU64::new), AtomicBool::new(false));
-        Self { machine, lone, first_tier, cpuset, has_choice, inherited, option }
+        Self {
+            machine,
+            lone,
+            first_tier,
+            cpuset,
+            has_choice,
+            inherited,
+            has_policy_calls: false,
+            option,
+        }
     }
 
     /// Whether the machine has several nodes with memory. If not, nothing here makes a system call.
@@ -91,15 +119,15 @@ impl Plan {
     /// The nodes that memory may come from at all.
     pub fn allowed(&self) -> NodeSet {
         match &self.inherited {
-            Some(Policy::Bind(nodes)) => narrow(self.cpuset(), nodes),
+            Policy::Bind(nodes) => narrow(self.cpuset(), nodes),
             _ => self.cpuset(),
         }
     }
 
     /// Those that threads allocate on while they have room.
     pub fn homes(&self) -> NodeSet {
-        let (allowed, policy) = (self.allowed(), self.inherited.unwrap_or(Policy::Default));
-        let named = match (policy, self.option) {
+        let allowed = self.allowed();
+        let named = match (self.inherited, self.option) {
             (Policy::Bind(nodes) | Policy::Prefer(nodes) | Policy::Interleave(nodes), _) => nodes,
             (Policy::Default, Nodes::Listed(nodes)) => nodes,
             _ => NodeSet::EMPTY,
@@ -123,7 +151,7 @@ impl Plan {
         #[cold]
         fn work_out(plan: &Plan) -> Site {
             let (cpu, node) = numa::current_cpu_and_node().unwrap_or((0, Node(0)));
-            let site = plan.site_under(plan.inherited.unwrap_or(Policy::Default), node);
+            let site = plan.site_under(plan.inherited, node);
             SITES.get(cpu as usize).inspect(|cell| cell.set(Some(site)));
             site
         }
@@ -134,8 +162,8 @@ impl Plan {
 
     /// The site that the calling thread's policy leads to, if it has set one of its own.
     pub fn site_of_own_policy(&self) -> Option<Site> {
-        let inherited = self.inherited?;
-        let own = numa::inherited_policy().ok().filter(|own| *own != inherited)?;
+        let own = self.has_policy_calls.then(numa::inherited_policy)?;
+        let own = own.ok().filter(|own| *own != self.inherited)?;
         Some(self.site_under(own, numa::current_cpu_and_node().ok()?.1))
     }
 
@@ -181,7 +209,7 @@ impl Plan {
 
     /// Whether the helper can prefault for `site`. It has the process's policy, and not a thread's.
     pub fn may_stock(&self, site: Site) -> bool {
-        site != Site::Anywhere || matches!(self.inherited, Some(Policy::Interleave(_)))
+        site != Site::Anywhere || matches!(self.inherited, Policy::Interleave(_))
     }
 
     /// Whether the user wants every large block left to its first touch.
@@ -220,8 +248,8 @@ impl Plan {
 
     /// Gives a new mapping the policy of `site`, if that has one.
     pub fn place(&self, extent: Extent, site: Site) {
-        let Some(inherited) = &self.inherited else { return };
-        let result = match (site, inherited) {
+        let result = match (site, &self.inherited) {
+            _ if !self.has_policy_calls => return,
             (Site::Anywhere | Site::Near(_), _) => return,
             (Site::Interleaved, _) => numa::place(extent, &Policy::Interleave(self.in_turn())),
             // A mere preference could spill outside the nodes that the user named.
@@ -235,7 +263,7 @@ impl Plan {
 
     /// Whether policies can be set, as far as is known.
     pub fn can_place(&self) -> bool {
-        self.inherited.is_some() && !fallback::is_in_force(Fallback::NoPlacement)
+        self.has_policy_calls && !fallback::is_in_force(Fallback::NoPlacement)
     }
 
     /// Whether only [`Self::fault_in`] can put pages where `site` wants them.
@@ -245,7 +273,7 @@ impl Plan {
 
     /// Lets `extent` take pages from the node of `site` and no other, until its policy is replaced.
     pub fn confine(&self, extent: Extent, site: Site) {
-        match site.node().filter(|_| self.inherited.is_some()) {
+        match site.node().filter(|_| self.has_policy_calls) {
             Some(node) => _ = numa::place(extent, &Policy::Bind(NodeSet::only(node.0))),
             None => self.place(extent, site),
         }
@@ -254,7 +282,7 @@ impl Plan {
     /// Replaces any policy that has been set on `extent`. With one node that is not worth a trial
     /// under a filter.
     pub fn replace_policy(&self, extent: Extent, site: Site) {
-        if self.inherited.is_some() || !sandbox::is_filtered() {
+        if self.has_policy_calls || !sandbox::is_filtered() {
             _ = numa::place(extent, &Policy::Default);
             self.place(extent, site);
         }
@@ -298,8 +326,10 @@ impl Plan {
             return;
         };
         for part in cut(extent, whereabouts::SAMPLES / 2 * HUGE_PAGE) {
-            if whereabouts::sampled(part).is_some_and(|found| found.iter().any(|it| it != node.0)) {
+            if whereabouts::sampled(part).is_none_or(|found| found.iter().any(|it| it != node.0)) {
                 _ = numa::fetch(part, node);
+                // A huge page that had to be split has lost its pages of zeroes.
+                _ = memory::advise(part, Advice::Populate);
                 self.replace_policy(part, site);
             }
         }
@@ -328,7 +358,7 @@ mod tests {
 
     /// The site of a thread on node 0, where node 250 has no CPUs.
     fn site(cpuset: &str, policy: Policy, option: Nodes) -> Site {
-        Plan::of(nodes(cpuset), nodes("0,8"), Some(policy), option).site_under(policy, Node(0))
+        Plan::of(nodes(cpuset), nodes("0,8"), policy, option).site_under(policy, Node(0))
     }
 
     #[test]
@@ -350,7 +380,7 @@ mod tests {
     #[test]
     fn a_node_without_cpus_takes_no_turn_and_is_the_last_to_spill_to() {
         assert_eq!(site("0,250", Policy::Default, Nodes::Interleave), Site::On(Node(0)));
-        let plan = Plan::of(nodes("0,1,8"), nodes("0,8"), Some(Policy::Default), Nodes::Local);
+        let plan = Plan::of(nodes("0,1,8"), nodes("0,8"), Policy::Default, Nodes::Local);
         assert!(plan.neighbours(Site::Near(Node(0))).eq([8, 1].map(|it| Site::On(Node(it)))));
     }
 }

@@ -13,7 +13,7 @@ use crate::policy::units::{
 };
 use crate::process::helper_state::HELPER;
 use crate::process::settings::{self, settings};
-use crate::process::{budget, huge_pages};
+use crate::process::{budget, huge_pages, placement};
 use crate::sys::memory::Extent;
 use core::alloc::Layout;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -47,7 +47,7 @@ impl Requester {
             Large::Run(run) => Arena::of(run.region()),
             Large::Direct(direct) => direct.arena(),
         };
-        let arena = settings().plan.has_several_nodes().then(arena).flatten();
+        let arena = placement::is_asked_for().then(arena).flatten();
         arena
             .filter(|it| it.site.is_placed() && it.site != self.arena.site)
             .map_or(self, Self::bound_to)
@@ -211,6 +211,9 @@ pub(super) fn give_up(run: Run, length: Pages) {
     let bytes = run.pages().bytes();
     // glibc unmaps a block that is no chunk. Here it stays if it is in RAM and on its node.
     let (extent, must_go) = (run.extent(), writers::must_go(&run, length.bytes()));
+    if must_go {
+        review_before_it_goes(length.bytes());
+    }
     if length.bytes() <= CHUNK_MAX {
         if must_go { purge::release_now(run) } else { run.release() }
     } else if settings::probe_locking()
@@ -227,6 +230,14 @@ pub(super) fn give_up(run: Run, length: Pages) {
     }
     if budget::memory_is_low() {
         relieve_soon(bytes);
+    }
+}
+
+/// A block may be its band's sample, and would pass for one that was never written.
+#[cold]
+fn review_before_it_goes(size: usize) {
+    for is_zeroed in [false, true] {
+        evidence::review(&Want::new(size, Purpose::Block, Band::of(size, is_zeroed)));
     }
 }
 

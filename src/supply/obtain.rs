@@ -116,12 +116,18 @@ fn take_resident(arena: &'static Arena, want: &Want) -> Option<Taken> {
         reclaim(level, bytes);
         take(arena, want)
     };
-    take(arena, want).or_else(spared).or_else(|| after(Level::Chunks(arena))).or_else(|| {
-        // With most of the request free already, one cached block in the middle of those pages would
-        // cost a whole second copy of them.
-        let is_nearly_free = bytes > CHUNK_MAX && arena.total(|totals| &totals.idle) >= bytes / 2;
-        after(if is_nearly_free { Level::Caches } else { Level::Hoards(arena) })
-    })
+    let reserved = || arena.reserved_beside()?.take(want, |_, _| true);
+    take(arena, want)
+        .or_else(reserved)
+        .or_else(spared)
+        .or_else(|| after(Level::Chunks(arena)))
+        .or_else(|| {
+            // With most of the request free already, one cached block in the middle of those pages would
+            // cost a whole second copy of them.
+            let is_nearly_free =
+                bytes > CHUNK_MAX && arena.total(|totals| &totals.idle) >= bytes / 2;
+            after(if is_nearly_free { Level::Caches } else { Level::Hoards(arena) })
+        })
 }
 
 /// Clears the run if it is to be zeroed, and enters it in the books.
@@ -163,9 +169,6 @@ fn grow(home: &'static Arena, want: &Want, reach: Reach) -> Result<Taken, Shorta
     // Mapping would come before the charge that is bound to fail.
     if budget::can_never_hold(bytes) {
         return Err(Shortage::Limit);
-    }
-    if let Some(taken) = home.reserved_beside().and_then(|it| it.take(want, |_, _| true)) {
-        return Ok(taken);
     }
     if make_room_on(home, bytes) {
         return grow_in(home, want);

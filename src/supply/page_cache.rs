@@ -13,7 +13,7 @@ use crate::process::settings::settings;
 use crate::sys::ids::NodeSet;
 use crate::sys::topology::{Node, Topology};
 use crate::sys::{clock, node_room, pagemap};
-use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 /// A smaller heap leaves the cache alone.
 const SMALLEST_HEAP: usize = 4 * MIB;
@@ -21,10 +21,13 @@ const SMALLEST_HEAP: usize = 4 * MIB;
 /// No more than this is dropped for blocks that may never be written.
 const ON_A_GUESS: usize = 512 * MIB;
 
+/// The watermarks move, and the CPUs take free pages in batches.
+const MARGIN: usize = 16 * MIB;
+
 /// An eighth of the heap is dropped ahead, up to this, since each round has a fixed cost.
 const MOST_AHEAD: usize = 256 * MIB;
 
-/// Milliseconds for which blocks are expected to be written, and a node to stay short.
+/// Milliseconds for which blocks are expected to be written.
 const SOON: u64 = 1000;
 
 /// Milliseconds until the next attempt after one that has failed.
@@ -38,7 +41,8 @@ struct Room {
     /// The process's size at the latest reading, and its time.
     anonymous: AtomicUsize,
     read_at: AtomicU64,
-    short_until: AtomicU64,
+    /// Its free memory was cache not long ago.
+    is_short: AtomicBool,
     hopeless_until: AtomicU64,
     /// How many threads are reclaiming.
     at_work: AtomicUsize,
@@ -60,8 +64,11 @@ impl Room {
             Some([Some(total), Some(free)]) => node_headroom(total, free),
             _ => isize::MAX / 2,
         };
+        if roughly > (ON_A_GUESS + MOST_AHEAD) as isize {
+            self.is_short.store(false, Relaxed);
+        }
         let exactly = (roughly < 0).then(|| node_room::free(node)).flatten();
-        exactly.unwrap_or(roughly) - unwritten as isize
+        exactly.map_or(roughly, |free| free - MARGIN as isize) - unwritten as isize
     }
 }
 
@@ -100,19 +107,20 @@ fn reclaim(room: &Room, node: Node, bytes: usize) -> bool {
         _ => 0,
     };
     let most = usize::try_from(budget::read_headroom().to_keep).unwrap_or(0);
-    let wanted = (bytes + shared).min(most);
+    let wanted = (bytes + shared + MARGIN).min(most).min(budget::remaining());
     let fits = (settings().plan.can_place() && wanted >= bytes && node_room::reclaim(node, wanted))
         || node_room::free(node).is_none_or(|free| free >= bytes as isize);
     room.at_work.fetch_sub(1, Relaxed);
     room.free.expire();
     let now = clock::millis();
     room.read_at.store(now, Relaxed);
-    room.short_until.store(now + SOON, Relaxed);
+    room.is_short.store(true, Relaxed);
     room.hopeless_until.store(if fits { 0 } else { now + AFTER_A_FAILURE }, Relaxed);
     fits
 }
 
-/// Whether the node's free memory is likely to be in pieces, since it was cache a moment ago.
+/// Whether the node's free memory is likely to be in pieces, since it has come from the cache.
 pub(super) fn was_short(node: Node) -> bool {
-    ROOMS.get(node.0 as usize).is_some_and(|it| clock::millis() < it.short_until.load(Relaxed))
+    let room = ROOMS.get(node.0 as usize).filter(|_| settings().plan.has_choice());
+    room.is_some_and(|it| it.is_short.load(Relaxed))
 }

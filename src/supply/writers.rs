@@ -52,6 +52,11 @@ fn may_be_resident(arena: &Arena, size: Option<usize>) -> bool {
         && (is_asked_for || size.is_none_or(|size| record(size).is_own(size)))
 }
 
+/// Follows a trim, which has given them back.
+pub fn forget_reserves() {
+    Arena::all().for_each(|arena| arena.has_reserve.store(false, Relaxed));
+}
+
 /// Whether huge pages would misplace little of a block of `size`.
 fn may_be_huge(size: usize) -> bool {
     record(size).is_undivided()
@@ -116,8 +121,11 @@ pub(super) fn must_go(run: &Run, size: usize) -> bool {
     fn ask(region: &'static Region, extent: Extent, size: usize) -> bool {
         let found = observe(region, extent, size);
         if size > CHUNK_MAX {
-            let is_kept =
-                |arena| strays::home(region).is_none() || may_be_resident(arena, Some(size));
+            let is_kept = |arena| {
+                strays::home(region).is_none()
+                    || region.is_pooled()
+                    || may_be_resident(arena, Some(size))
+            };
             return found.is_some_and(|found| found != Found::AtHome)
                 || !Arena::of(region).is_some_and(is_kept)
                 || strays::is_astray(region, extent);

@@ -4,6 +4,7 @@
 //! lets an ordinary process ask it to. But it does reclaim for pages that are moved to a node. So a
 //! *balloon* of scratch memory is moved there and then freed, and later faults find its place empty.
 
+use super::call::call;
 use super::file;
 use super::ids::NodeSet;
 use super::memory::{self, Advice, Extent};
@@ -71,6 +72,9 @@ pub fn reclaim(node: Node, bytes: usize) -> bool {
         .then(|| memory::reserve_aligned(most.next_multiple_of(align), align).ok())
         .flatten();
     let Some(balloon) = balloon else { return room >= bytes as isize };
+    let hidden = [balloon.start, balloon.len, libc::MADV_DONTFORK as usize];
+    // SAFETY: a child that another thread forks meanwhile has no thread that knows of the balloon.
+    _ = unsafe { call(libc::SYS_madvise, hidden) };
     let mut size = 0;
     while room + (size as isize) < wanted {
         // What is free on the node has to be taken first.

@@ -125,9 +125,11 @@ pub fn current_cpu_and_node() -> Result<(u32, Node), Errno> {
 /// under [`Policy::Bind`], it fails rather than kills when there is none left.
 pub fn fetch(extent: Extent, node: Node) -> Result<(), Errno> {
     let only = NodeSet::only(node.0);
+    // Moving interrupts every CPU, even if there is nothing to move.
+    let look = || mbind(extent, MPOL_BIND, &only, MPOL_MF_STRICT);
     let attempt = || mbind(extent, MPOL_BIND, &only, MPOL_MF_MOVE | MPOL_MF_STRICT);
     // A huge page that had to be split is reported as a failure, even if all its parts were moved.
-    let result = attempt().or_else(|_| attempt());
+    let result = look().or_else(|_| attempt()).or_else(|_| attempt());
     place(extent, &Policy::Prefer(only)).and(result)
 }
 

@@ -63,7 +63,6 @@ pub fn each_resident(wanted: impl Fn(usize) -> bool, mut visit: impl FnMut(Node,
 }
 
 /// This thread's policy, even where `get_mempolicy` is refused.
-#[allow(dead_code, reason = "only optional features ask")]
 pub fn thread_policy() -> Option<Policy> {
     numa::inherited_policy().ok().or_else(policy_as_shown)
 }

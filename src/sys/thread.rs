@@ -65,6 +65,10 @@ pub fn visit(node: Node, work: impl FnOnce()) -> bool {
     let has_gone = set_affinity(&preferred.unwrap_or(there)).is_ok();
     if has_gone {
         work();
+        // The kernel remembers a mask, and a thread that had none would not follow a widening cpuset.
+        let mut all = CpuSet::EMPTY;
+        all.words_mut().fill(u64::MAX);
+        _ = set_affinity(&all);
         _ = set_affinity(&own);
     }
     has_gone

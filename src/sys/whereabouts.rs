@@ -10,6 +10,7 @@ use super::numa_maps::{self, Entry};
 use super::pagemap::Pagemap;
 use super::topology::Node;
 use super::{file, numa};
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// So many pages, evenly spread, stand for an extent.
 pub const SAMPLES: usize = 32;
@@ -19,6 +20,11 @@ const HUGE_PAGE: usize = 2 << 20;
 
 /// The nodes of some resident pages of `extent`, if `move_pages` is allowed. It takes microseconds.
 pub fn sampled(extent: Extent) -> Option<NodeSet> {
+    /// Under a filter each attempt reads a file, and a filter never goes away.
+    static IS_REFUSED: AtomicBool = AtomicBool::new(false);
+    if IS_REFUSED.load(Relaxed) {
+        return None;
+    }
     let (size, extent) = (page_size(), extent.grown_to(page_size()));
     let (all, mut found) = (extent.len / size, NodeSet::EMPTY);
     let count = all.min(SAMPLES);
@@ -26,7 +32,9 @@ pub fn sampled(extent: Extent) -> Option<NodeSet> {
         extent.start + (2 * index + 1) * all / (2 * count.max(1)) * size
     });
     let mut nodes = [-1; SAMPLES];
-    numa::nodes_of_pages(&pages[..count], &mut nodes).ok()?;
+    numa::nodes_of_pages(&pages[..count], &mut nodes)
+        .inspect_err(|errno| IS_REFUSED.store(errno.0 != libc::ENOMEM, Relaxed))
+        .ok()?;
     nodes.into_iter().flat_map(u32::try_from).for_each(|node| _ = found.insert(node));
     Some(found)
 }

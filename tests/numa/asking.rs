@@ -40,7 +40,7 @@ fn scopes_nest_and_end_on_a_panic_and_with_their_thread() {
             with_node(here, || is_on(here, "in the inner scope")).unwrap();
             is_on(there, "after it");
             let leave = || with_interleave(|| std::panic::resume_unwind(Box::new(())));
-            std::panic::catch_unwind(leave).map(|()| ()).unwrap_err();
+            std::panic::catch_unwind::<_, ()>(leave).unwrap_err();
             is_on(there, "after a panic");
             on_thread(|| is_on(here, "on another thread"));
         })

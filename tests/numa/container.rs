@@ -68,6 +68,18 @@ fn docker_placed_memory_is_touched_from_its_node() {
     });
 }
 
+#[test]
+fn docker_keeps_to_an_inherited_binding() {
+    let Some([here, there]) = two_nodes() else { return };
+    Child::new().with_policy(libc::MPOL_BIND, &[there]).under(Filter::of_docker()).run(|| {
+        move_to(here);
+        assert!(matches!(with_node(here, || ()), Err(Error::NoSuchNode { .. })));
+        let held = blocks(16 * MIB, CHUNK);
+        Census::by_numa_maps(&held).assert_on(there, "chunks");
+        assert_eq!(Vec::from_iter(stats().nodes().iter().map(|it| it.node)), [there]);
+    });
+}
+
 /// The test is started in a cgroup whose `cpuset.mems` it may write, at the path in this variable.
 fn cpuset() -> Option<impl Fn(&str)> {
     let file = std::env::var("HEAP_TESTS_CPUSET_MEMS").ok();

@@ -4,6 +4,7 @@ use crate::machine::*;
 use crate::support::kernel::{count_faults, on_huge_pages};
 use crate::support::*;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
 /// No power of two, so that the parts meet inside huge pages.
@@ -51,8 +52,8 @@ fn arrays_lie_with_their_writers_round_after_round() {
     {
         in_child(|| {
             move_to(nodes[0]);
-            // A thread often fills the input of a parallel loop by itself.
-            drop(Block::filled(size));
+            // A thread often fills the input of a parallel loop by itself. Beyond 32 MiB no habit counts.
+            (0..if size > 32 * MIB { 3 } else { 1 }).for_each(|_| drop(Block::filled(size)));
             let mut order = nodes.clone();
             for round in 0..3 {
                 let arrays = [size; 3].map(take);
@@ -151,6 +152,49 @@ fn a_threads_own_buffers_get_huge_pages_and_are_reused() {
         let (_, faults) = count_faults(|| (0..4).for_each(|_| drop(Block::filled(CHUNK))));
         check!(faults, < 16);
         assert_eq!(numaheap::stats().chunk_hits, hits + 4);
+    });
+}
+
+#[test]
+fn larger_ones_come_fresh_each_time_but_in_huge_pages() {
+    let Some([_, node]) = two_nodes() else { return };
+    Child::new().with("HELPER", "off").run(|| {
+        move_to(node);
+        let round = || count_faults(|| drop(Block::filled(34 * MIB))).1;
+        let faults = [(); 5].map(|()| round());
+        check!(faults[3] + faults[4], < faults[0] / 4, "{faults:?}");
+    });
+}
+
+#[test]
+fn once_they_are_known_they_cost_no_system_call() {
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    extern "C" fn count(_: i32) {
+        CALLS.fetch_add(1, SeqCst);
+    }
+    let Some([_, node]) = two_nodes() else { return };
+    Child::new().with("HELPER", "off").with("DECAY", "never").with("PREFAULT", "off").run(|| {
+        // SAFETY: the handler touches one atomic.
+        unsafe { libc::signal(libc::SIGSYS, count as *const () as usize) };
+        thread::spawn(move || {
+            move_to(node);
+            // There are more chunks than slots.
+            let round = || [64, 100 * KIB, MIB, MIB, 3 * MIB, 3 * MIB, CHUNK].map(Block::new);
+            let filter = seccomp::Filter::trapping_everything();
+            (0..8).for_each(|_| drop(round().map(Block::fill)));
+            assert_eq!(filter.install_on_thread(), 0);
+            (0..200).for_each(|_| drop(round()));
+            // One call of our own shows that calls are counted.
+            thread::yield_now();
+            IS_DONE.store(true, SeqCst);
+            // The thread can no longer sleep or end.
+            loop {
+                std::hint::spin_loop();
+            }
+        });
+        eventually("the thread is done", || IS_DONE.load(SeqCst));
+        assert_eq!(CALLS.load(SeqCst), 1);
     });
 }
 

@@ -16,11 +16,21 @@ fn on_a_cached_node(test: impl FnOnce(u32)) {
         };
         assert!(status.success());
     }
+    let before = costs();
     in_child(|| {
         move_to(node);
         check!(memory(node, "MemFree"), < memory(node, "MemTotal") / 7);
         test(node);
     });
+    let [dropped, moved] = [0, 1].map(|it| (costs()[it] - before[it]) * kernel::page_size() / MIB);
+    println!("{dropped} MiB of cache were dropped, and {moved} MiB of pages moved");
+}
+
+/// The pages that the kernel has reclaimed from files, and those that it has moved.
+fn costs() -> [usize; 2] {
+    let all = std::fs::read_to_string("/proc/vmstat").unwrap();
+    let count = |key| all.lines().find_map(|line| line.strip_prefix(key)?.parse().ok()).unwrap();
+    ["pgsteal_file ", "pgmigrate_success "].map(count)
 }
 
 fn cache(node: u32) -> usize {
@@ -43,7 +53,8 @@ fn chunks_and_small_blocks_do_too() {
     on_a_cached_node(|node| {
         for size in [CHUNK, 4 * KIB] {
             let held = blocks(96 * MIB, size).leak();
-            check!(Census::of(&*held).percent_on(node), >= 98, "of {size} bytes");
+            let census = Census::of(&*held);
+            check!(census.percent_on(node), >= 98, "of {size} bytes: {census:?}");
         }
         assert_eq!(stats().spills, 0);
     });
@@ -64,7 +75,9 @@ fn placed_and_reserved_memory_does_too() {
         let table = numaheap::with_node(node, || Block::filled(100 * MIB)).unwrap();
         numaheap::reserve_on(node, 64 * MIB).unwrap();
         let reserved = numaheap::with_node(node, || Block::new(64 * MIB)).unwrap();
-        check!(Census::of([&table, &reserved]).percent_on(node), >= 95);
+        for census in [&table, &reserved].map(|it| Census::of([it])) {
+            check!(census.percent_on(node), >= 95, "{census:?}");
+        }
     });
 }
 

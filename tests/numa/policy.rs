@@ -13,10 +13,8 @@ fn a_thread_may_set_one_at_any_time() {
     for mode in [libc::MPOL_PREFERRED, libc::MPOL_BIND, libc::MPOL_INTERLEAVE] {
         in_child(|| {
             move_to(here);
-            // The helper has stock for these, and the larger ones are reused.
-            let _held = blocks(128 * MIB, CHUNK);
-            (0..if mode == libc::MPOL_BIND { 9 } else { 0 })
-                .for_each(|_| drop(Block::filled(33 * MIB)));
+            // The helper has stock for these.
+            let _held = blocks(80 * MIB, CHUNK);
             if mode == libc::MPOL_INTERLEAVE {
                 assert_eq!(set_policy(mode, &[here, there]), 0);
                 return allocates_across(&[here, there]);
