@@ -115,7 +115,7 @@ fn decay_can_be_started_for_a_program_that_then_sleeps_and_be_stopped() {
     Child::new().with("DECAY", "never").run(|| {
         drop(blocks(128 * MIB, CHUNK));
         eventually("the helper has left", || kernel::helpers().is_empty());
-        drop(Block::filled(128 * MIB));
+        check!(resident(), > 100 * MIB);
         set_decay(Duration::from_millis(1500));
         eventually("it has decayed", || stats().resident < 8 * MIB);
         check!(resident(), < 10 * MIB);
