@@ -1,5 +1,4 @@
 import dataclasses
-import gzip
 import math
 import mmap
 import re
@@ -133,7 +132,6 @@ def test_a_thread_is_charged_for_its_own_arrays():
     assert ((after.allocated - before.allocated) // MIB, (after.freed - before.freed) // MIB) == (12, 4)
 
 
-@pytest.mark.skip(reason="the library has no numaheap_write_profile yet")
 def test_a_profile_is_written_on_request(tmp_path):
     with pytest.raises(OSError, match="NUMAHEAP_PROFILE"):
         numaheap.write_profile(tmp_path / "off")
@@ -145,7 +143,7 @@ def test_a_profile_is_written_on_request(tmp_path):
         pytest.raises(OSError, numaheap.write_profile, "/no/such/folder/now").match("/no/such/folder")
     """
     python(code, NUMAHEAP_PROFILE=str(tmp_path / "exit"))
-    assert b"_multiarray_umath" in gzip.decompress((tmp_path / "now").read_bytes())
+    assert b"_multiarray_umath" in (tmp_path / "now").read_bytes()
 
 
 def enter(where):
@@ -170,6 +168,7 @@ def enter(where):
         (enter, 999, ValueError, "available nodes"),
         (enter, -2, ValueError, "from 0"),
         (enter, "0", ValueError, "'interleave'"),
+        (numaheap.write_profile, "a\0b", ValueError, "nul"),
     ],
 )
 def test_a_bad_argument_is_explained(call, argument, error, words):

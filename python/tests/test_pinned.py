@@ -50,7 +50,7 @@ def test_a_full_pool_refuses_or_waits():
     with pytest.raises(MemoryError, match="raise `max_size`"):
         pool.alloc(3 * MIB, timeout=None)
     threading.Timer(0.4, held.clear).start()
-    assert len(pool.alloc(MIB, timeout=None)) == MIB
+    assert len(pool.alloc(MIB, timeout=60)) == MIB
 
 
 def test_a_signal_ends_a_wait():
