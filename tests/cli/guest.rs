@@ -144,13 +144,13 @@ fn four_nodes_are_taken_one_at_a_time() {
 fn nodes_may_lack_memory_or_cpus() {
     let [doctor, scale, remote] = in_guest(
         "uneven",
-        r#"doctor; scale
+        r#"doctor; scale --workload=chunks
            numactl --membind=2 numaheap scale --total=16M --runs=1 --threads=1 --json=out >&2
            cat out
            numactl --membind=2 numaheap scale --total=900M 2>&1 | grep -q 'does not fit'
            rm /bin/numactl; numaheap scale --total=16M 2>&1 | grep -q 'apt install numactl'"#,
     );
-    assert_healthy(&doctor, json!([[0], [2]]));
+    assert_healthy(&doctor, json!([[0], [0]]));
     assert_eq!(scale["results"][4]["nodes"], json!([0, 1]));
     for row in remote["results"].as_array().unwrap() {
         assert_eq!(row["median"]["local_share"], 0.0, "{row:#}");
