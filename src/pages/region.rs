@@ -15,7 +15,7 @@ use super::mapping;
 use super::zone::Zone;
 use crate::policy::page_map::{Entry, Fit, HugePage, PageMap, split};
 use crate::policy::units::{
-    GIB, HUGE_PAGES_PER_REGION, KIB, MIB, PAGE, PAGES_PER_HUGE_PAGE, PREAMBLE, REGION,
+    GIB, HUGE_PAGE, HUGE_PAGES_PER_REGION, KIB, MIB, PAGE, PAGES_PER_HUGE_PAGE, PREAMBLE, REGION,
 };
 use crate::process::permanent::Link;
 use crate::process::settings::settings;
@@ -205,10 +205,9 @@ impl Region {
     /// The address of the cache line that the page at `address` has in its span table's first sheet.
     #[inline]
     pub fn span_line(address: usize) -> usize {
-        let page = Self::page_number(address);
-        let table =
-            (address & !(REGION - 1)) + SPAN_TABLES + page / PAGES_PER_HUGE_PAGE * SPAN_TABLE;
-        table + page % PAGES_PER_HUGE_PAGE * (SHEET / PAGES_PER_HUGE_PAGE)
+        let first = (address & !(REGION - 1)) + (SPAN_TABLES - PREAMBLE / HUGE_PAGE * SPAN_TABLE);
+        let table = first + address % REGION / HUGE_PAGE * SPAN_TABLE;
+        table + address % HUGE_PAGE / PAGE * (SHEET / PAGES_PER_HUGE_PAGE)
     }
 
     pub fn span_tables(&self, huge_pages: &Range<usize>) -> Extent {

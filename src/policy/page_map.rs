@@ -221,7 +221,7 @@ impl PageMap {
     }
 
     /// Works out one summary from its halves, and says whether it changed.
-    #[inline]
+    #[inline(always)]
     fn rejoin(&mut self, fit: Fit, level: u32, index: usize) -> bool {
         let (low, high) =
             (self.gaps(fit, level - 1, 2 * index), self.gaps(fit, level - 1, 2 * index + 1));

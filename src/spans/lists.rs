@@ -3,7 +3,7 @@
 //! A *spare* is an empty span that is kept for the next one, of whatever class. That saves the
 //! region's lock, which all threads share, and its pages are likely to be in this CPU's caches.
 
-use super::block::Batch;
+use super::block::{Batch, Block};
 use super::span::{Place, Span, SpanList, sheets};
 use crate::pages::Run;
 use crate::policy::bins::SPARE_MAX;
@@ -78,13 +78,13 @@ impl Lists {
         }
     }
 
-    /// Frees the next blocks of `batch` that lie in a span of this shard's, and returns their bytes.
-    #[inline]
-    pub fn put(&mut self, span: &'static Span, batch: &mut Batch, now: u64) -> usize {
+    /// Does [`Span::put`] on a span of this shard's.
+    #[inline(always)]
+    pub fn put(&mut self, span: &'static Span, first: Block, batch: &mut Batch, now: u64) -> usize {
         if matches!(span.place.get(), Place::Nowhere | Place::Settled) {
             self.shift(span, Place::Partial);
         }
-        let bytes = span.put(batch);
+        let bytes = span.put(first, batch);
         span.freed_at.set(now as u32);
         self.sums.held -= bytes;
         if span.place.get() == Place::Partial {
@@ -96,9 +96,13 @@ impl Lists {
 
     #[inline]
     pub fn retire_if_empty(&mut self, span: &'static Span, now: u64) {
-        if !span.is_empty() {
-            return;
+        if span.is_empty() {
+            self.retire(span, now);
         }
+    }
+
+    #[inline(never)]
+    fn retire(&mut self, span: &'static Span, now: u64) {
         self.shift(span, Place::Nowhere);
         self.sums.hollow -= span.hollow.take() as usize;
         if self.sums.spare < SPARE_MAX {

@@ -4,7 +4,7 @@
 //! more threads than shards. A block returns to the shard of its span. So threads rarely meet at a
 //! lock or on a cache line, and no block is reused on the wrong node.
 
-use super::block::{Batch, Block};
+use super::block::Batch;
 use super::lists::{Lists, Sums};
 use super::remote::Remote;
 use super::span::{Place, Span};
@@ -14,9 +14,9 @@ use crate::policy::class::Class;
 use crate::policy::units::{KIB, PAGE};
 use crate::process::helper_state::HELPER;
 use crate::process::settings::settings;
+use crate::sys::clock;
 use crate::sys::lock::{Guard, Lock};
 use crate::sys::memory::Extent;
-use crate::sys::{clock, stderr};
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// In a large heap each block of a batch has another span, whose records are in no cache. Freeing so
@@ -107,20 +107,12 @@ impl Shard {
     #[inline]
     pub(super) fn put<'a>(&self, mut batch: Batch<'a>) -> (Batch<'a>, usize) {
         let (now, mut lists, mut bytes) = (clock::millis(), self.lists.lock(), 0);
-        // SAFETY: the block is this shard's, whose lock is held.
-        let own_span =
-            |block: &_| (Block::shard(block) == self.number).then(|| unsafe { Span::of(block) });
-        while let Some(span) = batch.peek(0, own_span) {
+        while let Some(block) = batch.pop() {
             batch.peek(LOOKAHEAD, Span::prefetch);
-            let freed = span.map_or(0, |span| lists.put(span, &mut batch, now));
-            bytes += freed;
-            if freed == 0
-                && let Some(other) = batch.pop()
-            {
-                if span.is_some() {
-                    stderr::invalid_pointer(other.address());
-                }
-                batch.set_aside(other);
+            // SAFETY: the lock is held.
+            match unsafe { Span::of(&block, self.number) } {
+                Some(span) => bytes += lists.put(span, block, &mut batch, now),
+                None => batch.set_aside(block),
             }
         }
         self.unlock(lists);

@@ -122,27 +122,25 @@ impl Span {
         }
     }
 
-    /// The span of `block`.
+    /// The span of `block`, if that belongs to the shard with the number `owner`.
     ///
     /// # Safety
-    /// The caller holds the lock of its shard.
-    #[inline]
-    pub unsafe fn of(block: &Block) -> &'static Self {
+    /// The caller holds the lock of that shard.
+    #[inline(always)]
+    pub unsafe fn of(block: &Block, owner: u16) -> Option<&'static Self> {
+        let tag = Some(block.tag()).filter(|tag| tag.owner == owner)?;
+        let header = Region::span_line(block.address() - usize::from(tag.offset) * PAGE);
         // SAFETY: a span with a block in use has its header in place.
-        unsafe { &*memory::pointer(Self::header_of(block)) }
+        Some(unsafe { &*memory::pointer(header) })
     }
 
-    /// Starts to fetch the header and the first of the bitmap of the span of `block`.
+    /// Starts to fetch the header and the first of the bitmap of the span of `block`, if that starts on
+    /// the block's page, as those of tiny blocks do.
     #[inline]
     pub fn prefetch(block: &Block) {
-        let header = Self::header_of(block);
+        let header = Region::span_line(block.address());
         memory::prefetch(header);
         memory::prefetch(header + SHEET);
-    }
-
-    #[inline]
-    fn header_of(block: &Block) -> usize {
-        Region::span_line(block.address() - usize::from(block.tag().offset) * PAGE)
     }
 
     pub fn extent(&self) -> Extent {
@@ -220,32 +218,30 @@ impl Span {
         (room - batch.room()) * size
     }
 
-    /// Frees the next blocks of `batch` for as long as they lie in this span, and returns their bytes.
-    #[inline]
-    pub fn put(&self, batch: &mut Batch) -> usize {
+    /// Frees one of its blocks, and the next ones of `batch` for as long as they lie in this span too.
+    /// Returns their bytes.
+    #[inline(always)]
+    pub fn put(&self, first: Block, batch: &mut Batch) -> usize {
         let (start, bytes) = (self.start.get(), self.bytes.get() as usize);
-        let (size, reciprocal) = (self.size(), self.reciprocal.get() as usize);
-        let (mut words, before) = (self.words.get(), batch.len());
-        let number_of = |address: usize| (address.wrapping_sub(start) * reciprocal) >> 32;
-        while let Some(block) = batch.pop_if(|address| address.wrapping_sub(start) < bytes) {
-            // Blocks of one word in a row change it only once.
-            let index = number_of(block.address()) / 64;
-            let (word, first) = (self.word(index), start + 64 * index * size);
-            let (len, mut next) = ((64 * size).min(start + bytes - first), Some(block));
-            let mut free = word.get();
-            while let Some(address) = next.map(Block::into_address) {
-                let (number, bit) = (number_of(address), 1 << (number_of(address) % 64));
-                debug_assert_eq!(start + number * size, address, "not the start of a block");
-                if cfg!(any(debug_assertions, feature = "internal-capi")) && free & bit != 0 {
-                    stderr::double_free(address);
-                }
-                free |= bit;
-                next = batch.pop_if(|address| address.wrapping_sub(first) < len);
-            }
-            word.set(free);
-            words |= 1_u64.wrapping_shl(index as u32);
+        let (reciprocal, mut words) = (self.reciprocal.get() as usize, self.words.get());
+        let (mut offset, mut count) = (first.into_address().wrapping_sub(start), 1);
+        if offset >= bytes {
+            stderr::invalid_pointer(start.wrapping_add(offset));
         }
-        let count = before - batch.len();
+        loop {
+            let number = (offset * reciprocal) >> 32;
+            let (word, bit) = (self.word(number / 64), 1 << (number % 64));
+            debug_assert_eq!(number * self.size(), offset, "not the start of a block");
+            if cfg!(any(debug_assertions, feature = "internal-capi")) && word.get() & bit != 0 {
+                stderr::double_free(start + offset);
+            }
+            word.set(word.get() | bit);
+            words |= 1_u64.wrapping_shl((number / 64) as u32);
+            match batch.pop_if(|address| address.wrapping_sub(start) < bytes) {
+                Some(next) => (offset, count) = (next.into_address() - start, count + 1),
+                None => break,
+            }
+        }
         self.words.set(words);
         self.used.set(self.used.get() - count as u32);
         self.is_pristine.set(false);
