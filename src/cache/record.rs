@@ -106,10 +106,12 @@ impl Cache {
     }
 
     pub fn bytes_in(&self, bin: &Bin, class: Option<Class>) -> usize {
-        match class {
-            Some(class) => bin.len() * class.size(),
-            None => self.posted.get().saturating_sub(self.delivered.get()) as usize,
-        }
+        class.map_or_else(|| self.outbound_bytes(), |class| bin.len() * class.size())
+    }
+
+    #[inline]
+    pub fn outbound_bytes(&self) -> usize {
+        self.posted.get().saturating_sub(self.delivered.get()) as usize
     }
 
     /// The bytes of the free blocks that it holds.

@@ -1,4 +1,4 @@
-//! Gathers the statistics, with no lock.
+//! Gathers the statistics, and stops no thread.
 //!
 //! What is live is what arenas have handed out, less what the
 //! caches hold.

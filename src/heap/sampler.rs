@@ -116,7 +116,7 @@ pub fn take_turn(class: Class) -> Option<Found> {
     if is_on() { take(class) } else { None }
 }
 
-/// Frees a small block if it is a sampled one.
+/// Frees a small block if it may be a sampled one, as any from a named node may.
 #[inline(always)]
 pub fn free_small(block: Block) -> Result<(), Block> {
     #[cold]
@@ -126,7 +126,8 @@ pub fn free_small(block: Block) -> Result<(), Block> {
         small::free_direct(block);
     }
 
-    if !Client::Sampler.has(block.shard()) {
+    let shard = block.shard();
+    if !Client::Sampler.has(shard) && !Client::Bound.has(shard) {
         return Err(block);
     }
     free(block);

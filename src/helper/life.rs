@@ -1,7 +1,7 @@
 //! Starts the helper when there is work for it, and sends it away when the program must be alone.
 
 use super::{tend, work};
-use crate::cache::registry;
+use crate::cache::{quota, registry};
 use crate::options::HelperMode;
 use crate::process::fallback;
 use crate::process::helper_state::HELPER;
@@ -11,7 +11,7 @@ use crate::supply::{cleared, evidence, stock};
 use crate::sys::bare_thread::{self, BareThread};
 use crate::sys::{clock, sandbox, sync, thread};
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use core::time::Duration;
 
 /// Milliseconds until the next attempt after a failure to start. That may pass, but a sandbox that
@@ -36,6 +36,9 @@ static PRIVILEGES: AtomicU64 = AtomicU64::new(0);
 
 /// What the locks that a helper holds say. It is the same for each, and zero before the first.
 static LOCK_HOLDER: AtomicU32 = AtomicU32::new(0);
+
+/// In a forked child, how many of the caches in use are those of its ancestors' threads.
+static THREADS_LEFT_BEHIND: AtomicUsize = AtomicUsize::new(0);
 
 static NOT_BEFORE: AtomicU64 = AtomicU64::new(0);
 static FORKED_AT: AtomicU64 = AtomicU64::new(0);
@@ -68,7 +71,10 @@ fn answer_call() {
         return;
     }
     // With many threads it is for the helper to find out whether there is work.
-    let may_have_work = || registry::count() > registry::AT_A_GLANCE || tend::has_work();
+    let may_have_work = || {
+        quota::threads() > THREADS_LEFT_BEHIND.load(Relaxed) + registry::AT_A_GLANCE
+            || tend::has_work()
+    };
     if stock::is_wanted() || cleared::is_wanted() || evidence::is_survey_wanted() || may_have_work()
     {
         start();
@@ -158,6 +164,7 @@ pub fn lift_ban(afterwards: Afterwards) {
 /// A child has no helper, and only the `bans` of the thread that forked.
 pub fn reset_in_child(bans: u32) {
     prepare();
+    THREADS_LEFT_BEHIND.store(quota::threads(), Relaxed);
     THREAD.forget_after_fork();
     HELPER.reset(bans);
     HELPER.call();

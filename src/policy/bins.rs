@@ -33,8 +33,8 @@ pub const OUTBOUND_SIZE_MAX: usize = 4 * KIB;
 /// The size of those batches, which is also what a shard takes in one.
 pub const OUTBOUND_BLOCKS: usize = 2048;
 
-/// A batch has fewer blocks if the last one had more bytes than this.
-const OUTBOUND_BYTES: usize = 256 * KIB;
+/// A batch also ends once it has so many bytes.
+pub const OUTBOUND_BYTES: usize = 256 * KIB;
 
 /// What a block in the outbound bin is taken to weigh.
 pub const OUTBOUND_SIZE: usize = OUTBOUND_BYTES / OUTBOUND_BLOCKS;
@@ -91,16 +91,6 @@ pub fn flush_batch(capacity: usize) -> usize {
 /// from those.
 pub fn room_after_flush(blocks: usize) -> usize {
     (blocks - blocks / 4).max(FLOODED_BLOCKS)
-}
-
-/// Whether an outbound bin that is full with so many `bytes` would hold too many if it grew.
-pub fn outbound_is_heavy(bytes: usize) -> bool {
-    bytes > OUTBOUND_BYTES / 2
-}
-
-/// The outbound bin's room after it has overflowed with so many `blocks` and `bytes`.
-pub fn outbound_room(blocks: usize, bytes: usize) -> usize {
-    (OUTBOUND_BYTES * blocks / bytes.max(1)).max(OUTBOUND_FIRST)
 }
 
 /// A block of a class above this size may be served from the bins of the next few classes, if its own

@@ -3,7 +3,7 @@
 //! A worker that has had to write a chunk's zeroes itself orders another of that length, and one that
 //! takes a chunk from the shelf orders the next. Fresh memory is zero anyway, and makes no orders.
 
-use super::stock;
+use super::{stock, writers};
 use crate::pages::want::{Purpose, Want};
 use crate::pages::{Arena, Run, contents};
 use crate::policy::backing::Backing;
@@ -11,7 +11,9 @@ use crate::policy::band::Band;
 use crate::policy::units::{CHUNK_MAX, MIB, PAGE, Pages};
 use crate::process::helper_state::HELPER;
 use crate::process::huge_pages;
+use crate::process::settings::settings;
 use crate::sys::lock::Lock;
+use crate::sys::sync;
 use core::mem::replace;
 
 /// A smaller block is zeroed in about the time that it takes to wake the helper, and is then in the
@@ -70,7 +72,11 @@ fn is_served(want: &Want) -> bool {
 
 /// Takes the chunk of `arena` that fits `want` best, unless it is over twice as long.
 pub(super) fn take(arena: &'static Arena, want: &Want) -> Option<Run> {
-    let mut shelf = is_served(want).then(|| SHELF.lock())?;
+    let is_for_its_own_node = || {
+        let want = settings().plan.has_several_nodes().then(|| writers::adapt(arena, want));
+        want.is_none_or(|want| !want.is_untouched && !want.is_divided)
+    };
+    let mut shelf = (is_served(want) && is_for_its_own_node()).then(|| SHELF.lock())?;
     let fits = |chunk: &&Run| {
         arena.owns(chunk.region()) && (want.pages.0..=2 * want.pages.0).contains(&chunk.pages().0)
     };
@@ -105,31 +111,41 @@ pub fn fill_order() -> bool {
         return false;
     };
     drop(shelf);
-    let want = Want::new(pages.bytes(), Purpose::Block, Band::NONE);
+    // From another node, the zeroes would be of no use to the worker's caches, and a touch would stray.
+    if arena.site.node() != settings().plan.current_site().node() {
+        return true;
+    }
+    let mut want = Want::new(pages.bytes(), Purpose::Block, Band::NONE);
+    want.is_the_helpers = true;
     let fresh = || {
         let grow = || arena.grow(&want, Backing::prefaulted(huge_pages::are_available())).ok();
         stock::has_room(arena, want.bytes, want.bytes).then(grow)?
     };
     if let Some(taken) = arena.take(&want, |_, _| true).or_else(fresh) {
+        if settings().plan.expected(arena.site).is_some() {
+            contents::sift(&taken.run);
+        }
         contents::clear(&taken.run, Band::NONE, |_, _| true);
         put(Place::Ready(taken.run));
     }
     true
 }
 
-/// Frees the chunks, and drops the orders.
+/// Frees the chunks, with one that is being zeroed, and drops the orders.
 pub(super) fn release() {
     if stock::is_dedicated() {
+        let _stocking = stock::STOCKING.lock();
         let places = replace(&mut SHELF.lock().places, [const { Place::Empty }; _]);
         places.into_iter().for_each(Place::release);
     }
 }
 
-/// The bytes of the chunks of `arena`.
+/// The bytes of the chunks of `arena`. A signal handler may ask while its thread has the shelf.
 pub fn bytes_of(arena: &Arena) -> usize {
     let pages = |shelf: &Shelf| {
         let chunks = shelf.places.iter().filter_map(Place::chunk);
         chunks.filter(|it| arena.owns(it.region())).map(|it| it.pages().0).sum::<usize>()
     };
-    if stock::is_dedicated() { pages(&SHELF.lock()) * PAGE } else { 0 }
+    let shelf = stock::is_dedicated().then(|| SHELF.lock_unless_held_by(sync::this_thread()));
+    shelf.flatten().map_or(0, |shelf| pages(&shelf) * PAGE)
 }

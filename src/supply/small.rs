@@ -5,8 +5,8 @@ use crate::cache::bin::{Bin, LAP};
 use crate::cache::{Cache, Guarded, life, quota};
 use crate::pages::{Arena, Run};
 use crate::policy::bins::{
-    BORROWING_MIN, LENDERS, Miss, OUTBOUND_SIZE_MAX, assured_capacity, flush_batch, next_capacity,
-    outbound_is_heavy, outbound_room, refill_batch, room_after_flush,
+    BORROWING_MIN, LENDERS, Miss, OUTBOUND_BYTES, OUTBOUND_SIZE_MAX, assured_capacity, flush_batch,
+    next_capacity, refill_batch, room_after_flush,
 };
 use crate::policy::class::Class;
 use crate::process::helper_state::HELPER;
@@ -85,6 +85,7 @@ pub fn put_foreign(block: Block) -> Result<(), Block> {
     // SAFETY: the cache is this thread's. Each arm has its own copy, with no test for the kind.
     unsafe {
         match destination(cache, shard, class) {
+            Some((_, None)) if cache.outbound_bytes() >= OUTBOUND_BYTES => Err(block),
             Some((bin, None)) => push(cache, bin, None, block, class),
             Some((bin, Some(_))) => bin.push(block),
             None => Err(block),
@@ -220,8 +221,8 @@ pub fn flush(block: Block) {
     let Some((bin, kind)) = destination(cache, shard, class) else { return free_direct(block) };
     // SAFETY: the cache is this thread's, and the bin is reopened under its lock.
     let kept = with_bin(cache, bin, |guarded| unsafe {
-        let is_heavy = kind.is_none() && outbound_is_heavy(cache.bytes_in(bin, None));
-        if bin.len() >= bin.capacity() && !(is_heavy && bin.capacity() > 0) {
+        let is_heavy = kind.is_none() && cache.outbound_bytes() >= OUTBOUND_BYTES;
+        if bin.len() >= bin.capacity() && !is_heavy {
             adjust(cache, guarded, bin, kind, Miss::Full);
         }
         bin.reopen();
@@ -229,11 +230,9 @@ pub fn flush(block: Block) {
             stderr::double_free(block.address());
         }
         let (len, from) = (bin.len(), cache.arena());
-        if len >= bin.room() && len > 0 {
+        if is_heavy || (len >= bin.room() && len > 0) {
             if kind.is_none() {
-                let bytes = cache.bytes_in(bin, None);
-                bin.set_room(outbound_room(len, bytes));
-                cache.delivered.add(bytes as u64);
+                cache.delivered.add(cache.outbound_bytes() as u64);
                 bin.shed(len, |batch| home::post(batch, from));
             } else {
                 bin.set_room(room_after_flush(len));

@@ -188,3 +188,15 @@ fn a_process_exits_while_other_threads_allocate() {
         .with("STATS", "on")
         .run_and_read(start_a_storm, |said| assert!(said.contains("live"), "{said}"));
 }
+
+#[test]
+fn the_child_of_a_crowd_has_no_helper_without_work() {
+    in_child(|| {
+        let team = Worker::team(40);
+        team.iter().for_each(|worker| worker.run(|| drop(Block::new(64))));
+        in_fork(|| {
+            let _block = Block::new(3000);
+            assert_eq!(kernel::threads().len(), 1);
+        });
+    });
+}

@@ -203,3 +203,13 @@ fn free_pages_within_spans_in_use_go_back() {
         });
     }
 }
+
+#[test]
+fn a_thread_holds_few_bytes_of_others_blocks_whatever_their_sizes() {
+    Child::new().with("DECAY", "never").with("HELPER", "off").run(|| {
+        let (tiny, larger, freer) =
+            (blocks(2050 * 64, 64), blocks(7 * MIB, 4 * KIB), Worker::start());
+        freer.run(|| drop((tiny, larger)));
+        check!(numaheap::stats().cached, < 3 * MIB);
+    });
+}

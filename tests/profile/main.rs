@@ -216,7 +216,13 @@ fn blocks_on_a_named_node_are_sampled() {
     alone(|| {
         let kept = (place(8 * KIB, 8 * KIB), place(4, 16 * MIB));
         Top::bytes().assert_near("blocks_on_a_named_node_are_sampled::place", 128 * MIB);
-        drop(black_box(kept));
+        let (mut small, large) = black_box(kept);
+        // C frees them as any other block.
+        for block in small.drain(..4 * KIB).map(std::mem::ManuallyDrop::new) {
+            // SAFETY: the global allocator is the same heap, and the block is not used again.
+            drop(unsafe { Vec::from_raw_parts(block.as_ptr().cast_mut(), 0, block.capacity()) });
+        }
+        drop((small, large));
         assert_eq!(Top::bytes().get("blocks_on_a_named_node_are_sampled::place"), 0);
     });
 }
