@@ -143,7 +143,8 @@ def test_a_profile_is_written_on_request(tmp_path):
         pytest.raises(OSError, numaheap.write_profile, "/no/such/folder/now").match("/no/such/folder")
     """
     python(code, NUMAHEAP_PROFILE=str(tmp_path / "exit"))
-    assert b"_multiarray_umath" in (tmp_path / "now").read_bytes()
+    # The handler's function, as Rust mangles it.
+    assert b"numpy6malloc" in (tmp_path / "now").read_bytes()
 
 
 def enter(where):
