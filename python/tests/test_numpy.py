@@ -53,7 +53,7 @@ def test_zeros_are_zero_in_memory_that_was_used(size):
 
 def test_arrays_that_grow_hold_objects_or_are_too_large():
     numaheap.use_for_numpy()
-    assert numpy.fromiter(iter(range(300_000)), "i8").sum() == sum(range(300_000))
+    assert numpy.fromiter((it for it in range(300_000)), "i8").sum() == sum(range(300_000))
     assert list(numpy.empty(3, object)) == [None] * 3
     for make in numpy.empty, numpy.zeros:
         with pytest.raises(MemoryError):

@@ -30,7 +30,7 @@ def test_run_preloads_the_packages_library():
 @pytest.mark.parametrize("variables", [{}, {"LC_CTYPE": "C"}])
 def test_run_passes_on_the_environment_and_signals_as_they_were(variables):
     def output(*command):
-        return subprocess.check_output(command, env={"PATH": os.defpath} | variables).splitlines()
+        return subprocess.check_output(["/usr/bin/env", *command], env={"PATH": os.defpath} | variables).splitlines()
 
     assert {it for it in output(PROGRAM, "run", "env") if not it.startswith(b"LD_PRELOAD=")} == set(output("env"))
     ignored = "grep", "SigIgn", "/proc/self/status"
