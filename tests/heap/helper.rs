@@ -198,26 +198,32 @@ fn it_does_not_keep_a_process_alive_whose_last_thread_has_ended() {
 }
 
 #[test]
-fn with_a_cpu_of_its_own_it_zeroes_reused_chunks_ahead() {
-    let cpu = *allowed_cpus().last().unwrap();
-    Child::new().with("HELPER", format!("cpu:{cpu}")).with("DECAY", "never").run(|| {
+fn with_a_cpu_of_its_own_it_zeroes_reused_blocks_ahead() {
+    const SIZE: usize = 48 * MIB;
+    let cpu = format!("cpu:{}", allowed_cpus().last().unwrap());
+    if kernel::nodes("online").len() > 1 {
+        return skip("among nodes, only placed blocks of this size are reused");
+    }
+    Child::new().with("HELPER", cpu).with("DECAY", "never").with("PREFAULT", "on").run(|| {
         let use_one = |size| {
             let block = Block::zeroed(size);
             block.verify_zeroes(0..size);
             block.fill()
         };
-        let (live, _first) = (stats().live, (drop(use_one(CHUNK)), use_one(CHUNK)));
-        for size in [CHUNK, CHUNK - MIB, CHUNK] {
-            eventually("a chunk is ready", || stats().cached >= CHUNK);
-            check!((stats().live - live).abs_diff(CHUNK), < MIB);
+        let live = stats().live;
+        (0..2).for_each(|_| drop(use_one(SIZE)));
+        for size in [SIZE, SIZE - MIB, SIZE] {
+            eventually("a block is ready", || stats().cached >= SIZE);
+            check!(stats().live - live, < MIB);
             numaheap::without_helper(|| {
-                let mut block = use_one(size);
+                let _block = use_one(size);
                 check!(stats().cached, < MIB, "it was taken");
-                // No slot keeps a block that is no chunk.
-                block.resize(5 * CHUNK);
             });
         }
+        let untouched = [(); 12].map(|()| (pause(20), Block::zeroed(SIZE)));
+        check!(resident(), < 4 * SIZE);
+        drop(untouched);
         numaheap::trim();
-        check!(resident(), < CHUNK + 6 * MIB);
+        check!(resident(), < 6 * MIB);
     });
 }

@@ -56,8 +56,8 @@ pub const ENTRANTS: &[Entrant] = &[
     reference("reserved", OURS, &["chunks"], "-reserved"),
     reference("floor", "glibc", &["chunks", "paced"], "-floor"),
     reference("no-alloc", "glibc", &["cached"], "-no-alloc"),
-    setting("dedicated", &[("NUMAHEAP_HELPER", "cpu:LAST_CPU")], &["temporaries", "zeroed-tables", "tides"]),
-    setting("no-helper", &[("NUMAHEAP_HELPER", "off")], &["chunks", "paced", "temporaries", "zeroed-tables", "tides"]),
+    setting("dedicated", &[("NUMAHEAP_HELPER", "cpu:LAST_CPU")], &["temporaries", "zeroed-tables", "frames", "tides"]),
+    setting("no-helper", &[("NUMAHEAP_HELPER", "off")], &["chunks", "paced", "temporaries", "zeroed-tables", "frames", "tides"]),
     setting("no-prefault", &[("NUMAHEAP_PREFAULT", "off")], &["chunks", "untouched"]),
     reference("profiled", "numaheap-profile", PROFILED, ""),
 ];
@@ -213,6 +213,7 @@ pub const WORKLOADS: &[Workload] = &[
     workload("swell",           Tail,    1, "a heap that grows and shrinks"),
     workload("temporaries",    Requests, 1, "requests with large temporaries"),
     workload("zeroed-tables",  Requests, 1, "requests that count in a zeroed table"),
+    workload("frames",         Requests, 1, "requests that draw into a zeroed frame of 63 MiB"),
     workload("tides",          Requests, 1, "requests to a cache that grows and shrinks"),
     workload("many-threads",    Memory,  1, "1,000 threads with a few blocks each"),
     workload("small-program",   Memory,  1, "550 KiB held in small blocks"),

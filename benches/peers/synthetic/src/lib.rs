@@ -44,6 +44,7 @@ pub const WORKLOADS: &[Workload] = &[
     ("false-passive", sharing::false_passive),
     ("swell", small::swell),
     ("temporaries", requests::temporaries),
+    ("frames", requests::frames),
     ("zeroed-tables", requests::zeroed_tables),
     ("tides", requests::tides),
     ("many-threads", footprint::many_threads),

@@ -20,7 +20,7 @@ const BETWEEN_REQUESTS: Duration = Duration::from_micros(50);
 /// A request's body is read into a buffer, decoded into one twice as large, and answered from a
 /// copy of a part of that. Bodies are of 64 KiB to 2 MiB, and one in 200 is of up to 16 MiB.
 pub fn temporaries(run: &mut Run) -> Checksum {
-    serve(run, |rng| {
+    serve(run, REQUESTS, |rng| {
         let most = if rng.u8(..200) == 0 { 16 * MIB } else { 2 * MIB };
         let body = filled(rng, 64 * KIB, most);
         let decoded = black_box(body.repeat(2));
@@ -30,7 +30,7 @@ pub fn temporaries(run: &mut Run) -> Checksum {
 
 /// A request counts keys in a zeroed table of 256 KiB to 8 MiB, four keys for each page.
 pub fn zeroed_tables(run: &mut Run) -> Checksum {
-    serve(run, |rng| {
+    serve(run, REQUESTS, |rng| {
         let mut table = black_box(vec![0_u8; size(rng, 256 * KIB, 8 * MIB)]);
         let keys = 4 * table.len() / PAGE;
         let count = |_| {
@@ -42,11 +42,25 @@ pub fn zeroed_tables(run: &mut Run) -> Checksum {
     })
 }
 
+/// A request blends two translucent layers into a zeroed frame of 3,840 by 2,160 pixels, with 16 bits
+/// for each of four channels. That is 63 MiB.
+pub fn frames(run: &mut Run) -> Checksum {
+    const ROW: usize = 4 * 3840;
+    serve(run, 40, |rng| {
+        let mut frame = black_box(vec![0_u16; ROW * 2160]);
+        for first_row in [0, rng.usize(..2160)] {
+            let colour = rng.u16(..);
+            frame[ROW * first_row..].iter_mut().for_each(|it| *it = *it / 2 + colour / 2);
+        }
+        frame.iter().step_by(PAGE).map(|&channel| usize::from(channel)).sum()
+    })
+}
+
 /// Each request adds an entry of 256 KiB to 2 MiB to a cache. That grows to 256 entries, and then
 /// each request evicts nine until few are left. Each tide is 128 entries higher than the last.
 pub fn tides(run: &mut Run) -> Checksum {
     let (mut cache, mut high_water, mut is_ebbing) = (VecDeque::new(), 256, false);
-    serve(run, move |rng| {
+    serve(run, REQUESTS, move |rng| {
         cache.push_back(filled(rng, 256 * KIB, 2 * MIB));
         if cache.len() >= high_water {
             (is_ebbing, high_water) = (true, high_water + 128);
@@ -71,8 +85,12 @@ fn read(buffer: &[u8]) -> usize {
     buffer.iter().step_by(PAGE).map(|&byte| usize::from(byte)).sum()
 }
 
-fn serve(run: &mut Run, mut request: impl FnMut(&mut Rng) -> usize + Send) -> Checksum {
-    let mut times = Vec::with_capacity(REQUESTS);
+fn serve(
+    run: &mut Run,
+    count: usize,
+    mut request: impl FnMut(&mut Rng) -> usize + Send,
+) -> Checksum {
+    let mut times = Vec::with_capacity(count);
     let worker = || {
         pin_to_first_cpu();
         let mut rng = Rng::with_seed(0);
@@ -84,13 +102,13 @@ fn serve(run: &mut Run, mut request: impl FnMut(&mut Rng) -> usize + Send) -> Ch
             times.push(start.elapsed());
             answer
         };
-        (0..REQUESTS).map(timed).collect::<Checksum>()
+        (0..count).map(timed).collect::<Checksum>()
     };
     // Not the main thread, whose CPUs an allocator's own threads would inherit.
     let checksum = run.timed(|| in_parallel([worker], |mut worker| worker()));
     times.sort();
     run.note("seconds", times.iter().sum::<Duration>().as_secs_f64());
-    run.note("request_p999_seconds", times[REQUESTS - 1 - REQUESTS / 1000].as_secs_f64());
+    run.note("request_p999_seconds", times[count - 1 - count / 1000].as_secs_f64());
     checksum
 }
 
