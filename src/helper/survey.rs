@@ -11,7 +11,7 @@ use crate::policy::credit::{Credit, is_dense};
 use crate::policy::units::{HUGE_PAGE, KIB, MIB, REGION};
 use crate::process::settings::settings;
 use crate::process::{budget, huge_pages};
-use crate::supply::{evidence, writers};
+use crate::supply::{evidence, page_cache, writers};
 use crate::sys::memory::Extent;
 use crate::sys::{clock, pagemap};
 use core::time::Duration;
@@ -203,7 +203,11 @@ impl Surveyor {
         let deserves = |band: Band| deserving[band.index()];
         let (filled, begun) =
             Band::all().map(change).fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
-        let may_lend = || huge_pages::are_available() && budget::read_headroom().to_prefault > 0;
+        let may_lend = || {
+            huge_pages::are_available()
+                && budget::read_headroom().to_prefault > 0
+                && page_cache::all_have_huge_pages()
+        };
         // A program that has huge pages by its own advice, as NumPy does, would lose that with the loan.
         let is_on_small_pages = 3 * self.grown_small >= 2 * self.grown;
         if is_on_small_pages && Band::all().any(deserves) && may_lend() {

@@ -11,7 +11,7 @@ pub mod cleared;
 pub mod evidence;
 pub mod large;
 mod obtain;
-mod page_cache;
+pub mod page_cache;
 mod reclaim;
 mod reserve;
 pub mod resize;

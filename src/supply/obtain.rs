@@ -197,7 +197,11 @@ fn grow_in(arena: &'static Arena, want: &Want) -> Result<Taken, Shortage> {
     let has_room = budget::charged() + bytes < TOO_SMALL_TO_ASK || make_room(bytes);
     page_cache::expect(arena, want);
     let was_short = arena.site.node().is_some_and(page_cache::was_short);
-    let backing = evidence::backing_for(want, arena.site, has_room, was_short);
+    let mut backing = evidence::backing_for(want, arena.site, has_room, was_short);
+    let has_none = |node| !page_cache::has_huge_pages(node, bytes.min(backing.huge));
+    if backing.huge > 0 && !backing.prefault && arena.site.node().is_some_and(has_none) {
+        backing = Backing::THIN;
+    }
     let lanes = (quota::threads().min(settings().cpus) / THREADS_PER_LANE).clamp(1, LANES_MAX);
     let mut want = *want;
     want.lanes = if bytes <= CHUNK_MAX { lanes } else { 1 };

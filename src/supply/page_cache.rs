@@ -7,7 +7,7 @@ use super::evidence;
 use crate::pages::Arena;
 use crate::pages::want::Want;
 use crate::policy::margins::node_headroom;
-use crate::policy::units::{CHUNK_MAX, MIB};
+use crate::policy::units::{CHUNK_MAX, HUGE_PAGE, MIB};
 use crate::process::budget::{self, Gauge};
 use crate::process::settings::settings;
 use crate::sys::ids::NodeSet;
@@ -123,4 +123,17 @@ fn reclaim(room: &Room, node: Node, bytes: usize) -> bool {
 pub(super) fn was_short(node: Node) -> bool {
     let room = ROOMS.get(node.0 as usize).filter(|_| settings().plan.has_choice());
     room.is_some_and(|it| it.is_short.load(Relaxed))
+}
+
+/// Whether so many `bytes` of huge pages can be left to a touch from `node`. The kernel would rather
+/// take them from another node than make them from pieces.
+pub(super) fn has_huge_pages(node: Node, bytes: usize) -> bool {
+    !was_short(node) || node_room::free_in_pieces(node, HUGE_PAGE).is_none_or(|free| free >= bytes)
+}
+
+/// The same for a loan to blocks on any node.
+pub fn all_have_huge_pages() -> bool {
+    /// More than is written before a loan is withdrawn.
+    const LOAN: usize = 128 * MIB;
+    settings().plan.allowed().iter().all(|node| has_huge_pages(Node(node), LOAN))
 }

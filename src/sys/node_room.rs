@@ -52,6 +52,20 @@ fn free_under(root: &str, node: Node) -> Option<isize> {
     total.map(|pages| pages.saturating_mul(memory::real_page_size() as isize))
 }
 
+/// The bytes that are free on `node` in pieces of at least `size`, if the kernel says.
+pub fn free_in_pieces(node: Node, size: usize) -> Option<usize> {
+    let mut total = 0;
+    file::lines(format_args!("/proc/buddyinfo"), |line| {
+        let mut numbers = line.split([' ', ',']).filter_map(|word| word.parse::<usize>().ok());
+        if numbers.next() == Some(node.0 as usize) {
+            let lengths = (0..24).map(|order| memory::real_page_size() << order);
+            let pieces = lengths.zip(numbers).filter(|&(len, _)| len >= size);
+            total += pieces.map(|(len, count)| len * count).sum::<usize>();
+        }
+    })?;
+    Some(total)
+}
+
 /// The bytes of the node's page cache that are clean, and that no process has mapped.
 fn clean_cache(node: Node) -> usize {
     let keys = ["Active(file):", "Inactive(file):", "Dirty:", "Writeback:", "Mapped:"];

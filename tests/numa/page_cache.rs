@@ -42,7 +42,7 @@ fn large_blocks_push_out_as_much_as_they_need() {
     on_a_cached_node(|node| {
         let before = cache(node);
         let held = blocks(200 * MIB, 100 * MIB);
-        check!(Census::of(&held).percent_on(node), >= 95);
+        check!(Census::of(&held).percent_on(node), >= 95, "{:?}", [0, 1].map(|it| Census::of([&held[it]])));
         check!(before - cache(node), < 400 * MIB);
         assert_eq!(stats().spills, 0);
     });
