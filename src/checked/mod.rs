@@ -140,6 +140,8 @@ fn with_all_memory(attempt: impl Fn() -> Option<usize>) -> usize {
 /// As for [`free`].
 unsafe fn retire(address: usize, layout: Option<Layout>, call: Call) {
     let block = ledger::strike(address, layout, call).or_abort();
+    // A profile does not show what waits in quarantine.
+    crate::heap::sampler::freeing(address);
     // SAFETY: the block was live, and no other call can strike it from the ledger again.
     unsafe { quarantine::admit(block) }.or_abort();
 }

@@ -52,9 +52,6 @@ pub fn write(mut out: impl Write) -> io::Result<()> {
 /// The libraries that read symbols and compress abort if they are refused memory.
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 fn write_to(out: &mut dyn Write) -> io::Result<()> {
-    // Blocks in quarantine are still live to the heap.
-    #[cfg(feature = "checked")]
-    crate::checked::trim();
     let written = budget::overdraw(|| {
         let pause = sampler::Pause::new();
         let sites = sampler::sites(Moment::Now).ok_or(io::ErrorKind::OutOfMemory)?;
