@@ -26,11 +26,15 @@ class _InForce:
 
     def __init__(self, api: object, handler: object) -> None:
         self._api, self._handler = api, handler
-        self._previous = _native.set_numpy_handler(api, handler)
+        self._previous = [_native.set_numpy_handler(api, handler)]
+        self._is_new = True
 
     def __enter__(self) -> None:
         # It may have been kept for a second block.
-        _native.set_numpy_handler(self._api, self._handler)
+        previous = _native.set_numpy_handler(self._api, self._handler)
+        if not self._is_new:
+            self._previous.append(previous)
+        self._is_new = False
 
     def __exit__(self, *_: object) -> None:
-        _native.set_numpy_handler(self._api, self._previous)
+        _native.set_numpy_handler(self._api, self._previous.pop())

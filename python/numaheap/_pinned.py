@@ -65,7 +65,10 @@ class PinnedPool:
                 return self._pool.alloc(size, math.ceil(1000 * min(left, _LONGEST_WAIT)))
             except TimeoutError:
                 if (left := deadline - time.monotonic()) <= 0:
-                    raise
+                    raise TimeoutError(
+                        f"no room for {size} bytes in the pinned pool within {timeout} s: "
+                        "free other buffers sooner, or raise `max_size` or `ulimit -l`"
+                    ) from None
 
     def reserve(self, size: SupportsIndex) -> None:
         """Pins now, so that this much is free in one piece. It stays pinned until `trim`."""

@@ -25,6 +25,17 @@ def test_a_call_lasts_and_a_block_ends():
     assert handler(numpy.ones(1)) == "numaheap"
 
 
+def test_a_block_that_is_used_again_restores_what_it_finds():
+    kept = numaheap.use_for_numpy()
+    with kept, kept:
+        pass
+    assert handler(numpy.ones(1)) == "default_allocator"
+    numaheap.use_for_numpy()
+    with kept:
+        pass
+    assert handler(numpy.ones(1)) == "numaheap"
+
+
 def test_each_array_goes_back_to_its_own_allocator():
     earlier = numpy.ones(8 * MIB, "u1")
     with numaheap.use_for_numpy():

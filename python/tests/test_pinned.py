@@ -45,7 +45,7 @@ def test_a_full_pool_refuses_or_waits():
     held = [pool.alloc(2 * MIB)]
     with pytest.raises(MemoryError, match="timeout=.*max_size"):
         pool.alloc(MIB)
-    with pytest.raises(TimeoutError, match="max_size"):
+    with pytest.raises(TimeoutError, match="within 0.3 s.*max_size"):
         pool.alloc(MIB, timeout=0.3)
     with pytest.raises(MemoryError, match="raise `max_size`"):
         pool.alloc(3 * MIB, timeout=None)
