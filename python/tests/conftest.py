@@ -1,5 +1,7 @@
 """The tests run on the installed package, once as it is and once under `numaheap run`."""
 
+import contextvars
+import functools
 import os
 import pathlib
 import subprocess
@@ -23,13 +25,11 @@ NODES = [
 
 
 @pytest.fixture(autouse=True)
-def fresh_start():
+def fresh_start(request):
     """Keeps one test's free memory, NumPy handler and limit from the next."""
     numaheap.trim()
-    with (block := numaheap.use_for_numpy()):
-        pass
+    request.node.obj = functools.partial(contextvars.copy_context().run, request.node.obj)
     yield
-    block.__exit__(None, None, None)
     numaheap.set_limit(None)
 
 
