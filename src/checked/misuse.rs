@@ -57,10 +57,7 @@ pub trait OrAbort<T> {
 impl<T> OrAbort<T> for Checked<T> {
     #[inline]
     fn or_abort(self) -> T {
-        self.unwrap_or_else(|misuse| {
-            stderr::line(format_args!("{misuse}"));
-            std::process::abort()
-        })
+        self.unwrap_or_else(|misuse| stderr::die(format_args!("{misuse}")))
     }
 }
 

@@ -14,7 +14,8 @@ use crate::process::{budget, fallback, pinned};
 use crate::report::{Fallback, NodeStats, Stats};
 use crate::spans::{Shard, Shards, home};
 use crate::supply::{cleared, evidence};
-use crate::sys::sync;
+use crate::sys::call::Errno;
+use crate::sys::{memory, sync};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub static REFUSALS: AtomicU64 = AtomicU64::new(0);
@@ -32,6 +33,27 @@ pub fn count_allocated(bytes: usize) {
 
 pub fn stats() -> Stats {
     let mut stats = Stats::default();
+    gather(&mut stats);
+    stats
+}
+
+/// The same in a mapping of their own, since a program's thread may have less stack than they take.
+pub fn with_stats<R>(read: impl FnOnce(&Stats) -> R) -> Result<R, Errno> {
+    // SAFETY: the compiler checks here that zeroes are valid figures.
+    const _: Stats = unsafe { core::mem::zeroed() };
+    let mapping = memory::map(size_of::<Stats>())?;
+    // SAFETY: the mapping is ours, zeroed and long enough, and outlives the reference.
+    unsafe {
+        let stats = &mut *memory::pointer::<Stats>(mapping.start);
+        gather(stats);
+        let result = read(stats);
+        _ = memory::unmap(mapping);
+        Ok(result)
+    }
+}
+
+/// Fills in empty figures.
+fn gather(stats: &mut Stats) {
     let mut held = 0;
     for arena in Arena::all() {
         let figures = figures_of(arena, &mut held);
@@ -69,7 +91,6 @@ pub fn stats() -> Stats {
         .into_iter()
         .filter(|&it| fallback::is_in_force(it))
         .for_each(|it| stats.add_fallback(it));
-    stats
 }
 
 /// What `Stats` has as `live`, for those who can't spare the stack for the rest.

@@ -47,7 +47,7 @@ fn any_lock(test: impl Fn(&dyn Hold) -> bool) -> bool {
 }
 
 /// Whether this is a signal handler whose thread was holding one of the heap's locks.
-fn has_interrupted_the_heap() -> bool {
+pub(super) fn has_interrupted_the_heap() -> bool {
     any_lock(|lock| lock.is_held_by(sync::this_thread()))
 }
 

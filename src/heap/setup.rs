@@ -76,6 +76,7 @@ fn set_up(config: &Config) {
         return;
     }
     let options = &settings::decide(config).options;
+    at_load();
     sync::prepare_heavy_fence();
     life::prepare();
     reports::prepare();
@@ -100,12 +101,22 @@ pub fn reserve_in(arena: Option<&'static Arena>, requested: usize) -> Result<(),
 }
 
 #[used]
+// SAFETY: the section holds functions that the loader calls before `main`, and this is one.
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = at_load;
+
+/// Notes which file standard error is. A program may close it before its first allocation.
+extern "C" fn at_load() {
+    stderr::stream();
+}
+
+#[used]
 // SAFETY: the section holds functions that the loader calls at exit, and this is one.
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_exit() {
-    LAYER.get().inspect(|layer| (layer.at_exit)());
+    LAYER.get().filter(|_| !fork::has_interrupted_the_heap()).inspect(|layer| (layer.at_exit)());
     if is_ready() {
         reports::at_exit();
     }

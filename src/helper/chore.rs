@@ -6,9 +6,15 @@ use crate::sys::clock;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use core::time::Duration;
 
-/// Does what is due, and returns the milliseconds until more may be. It runs on a bare thread or, if
-/// there can be none, on any workers that hold no lock.
-pub struct Chore(pub fn() -> u64);
+pub struct Chore {
+    /// Does what is due, and returns the milliseconds until more may be. It runs on a bare thread or, if
+    /// there can be none, on any workers that hold no lock.
+    pub work: fn() -> u64,
+    /// Runs on a worker that is about to start a helper, as one does after each change of user.
+    pub check: fn(),
+    /// The one descriptor of the program's that the helper needs for it, if any.
+    pub descriptor: fn() -> Option<usize>,
+}
 
 static CHORE: Link<Chore> = Link::new();
 static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
@@ -33,12 +39,20 @@ pub(super) fn has_begun() -> bool {
     HAS_BEGUN.load(Relaxed)
 }
 
+pub(super) fn check() {
+    CHORE.get().filter(|_| has_begun()).inspect(|chore| (chore.check)());
+}
+
+pub(super) fn descriptor() -> Option<usize> {
+    (CHORE.get()?.descriptor)()
+}
+
 /// Does what is due. Returns the time until more is, or `None` if nothing will be.
 #[inline]
 pub(super) fn work() -> Option<Duration> {
     let chore = CHORE.get().filter(|_| has_begun())?;
     if clock::millis() >= DUE.load(Relaxed) {
-        DUE.store(clock::millis() + chore.0(), Relaxed);
+        DUE.store(clock::millis() + (chore.work)(), Relaxed);
     }
     Some(Duration::from_millis(DUE.load(Relaxed).saturating_sub(clock::millis()).max(1)))
 }

@@ -1,6 +1,6 @@
 //! Starts the helper when there is work for it, and sends it away when the program must be alone.
 
-use super::{tend, work};
+use super::{chore, tend, work};
 use crate::cache::{quota, registry};
 use crate::options::HelperMode;
 use crate::process::fallback;
@@ -89,6 +89,7 @@ fn start() {
         NOT_BEFORE.store(clock::millis() + RETRY_AFTER, Relaxed);
         return HELPER.call();
     }
+    chore::check();
     let privileges = thread::privileges();
     // No handler may run between entering and starting, and the helper is to keep them all blocked.
     sandbox::with_signals_blocked(|| {
@@ -109,7 +110,7 @@ pub fn lock_holder() -> Option<u32> {
 
 fn main() {
     LOCK_HOLDER.store(sync::this_thread(), Relaxed);
-    if !bare_thread::leave_descriptors() {
+    if !bare_thread::leave_descriptors(chore::descriptor()) {
         return give_up();
     }
     thread::become_background(c"numaheap");

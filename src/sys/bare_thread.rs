@@ -152,18 +152,21 @@ fn pause() {
     wait(&AtomicU32::new(0), 0, Some(Duration::from_micros(10)));
 }
 
-/// Gives the calling thread an empty table of descriptors of its own, and says whether that worked.
-pub fn leave_descriptors() -> bool {
-    let everything = [0, u32::MAX as usize, libc::CLOSE_RANGE_UNSHARE as usize];
+/// Gives the calling thread a table of descriptors of its own, with none but `kept`, and says whether
+/// that worked.
+pub fn leave_descriptors(kept: Option<usize>) -> bool {
+    let first = kept.map_or(0, |kept| kept + 1);
+    let the_rest = [first, u32::MAX as usize, libc::CLOSE_RANGE_UNSHARE as usize];
     let size = |line: &str| line.strip_prefix("FDSize:")?.trim().parse::<usize>().ok();
     // SAFETY: descriptors are closed only in a table that no other thread has.
     unsafe {
-        if call(libc::SYS_close_range, everything).is_ok() {
+        let close = |it| _ = (Some(it) != kept).then(|| call(libc::SYS_close, [it]));
+        if call(libc::SYS_close_range, the_rest).is_ok() {
+            (0..first).for_each(close);
             return true;
         }
         // Before Linux 5.9.
         let is_apart = call(libc::SYS_unshare, [libc::CLONE_FILES as usize]).is_ok();
-        let close = |descriptor| _ = call(libc::SYS_close, [descriptor]);
         let count = is_apart.then(|| {
             close(0);
             file::find(format_args!("/proc/thread-self/status"), size)

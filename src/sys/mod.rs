@@ -36,6 +36,7 @@ pub mod sandbox;
 #[cfg(target_pointer_width = "64")]
 pub mod stack;
 pub mod stderr;
+pub mod stream;
 pub mod sync;
 #[cfg(target_pointer_width = "64")]
 pub mod table;

@@ -5,6 +5,7 @@
 
 use super::buffer::Buffer;
 use super::call::{Errno, raw, uninterrupted};
+use super::stream::write_all;
 use core::ffi::CStr;
 use core::fmt::{self, Write};
 
@@ -40,6 +41,8 @@ impl fmt::Display for Errno {
             libc::EISDIR => "it is a folder",
             libc::ENOSPC | libc::EDQUOT => "the disk is full",
             libc::ENAMETOOLONG => "the name is too long",
+            libc::EBADF | libc::EPIPE => "it is closed",
+            libc::EFBIG => "it is too large",
             libc::ENOMEM => "there is no memory",
             code => return write!(out, "error {code}"),
         })
@@ -73,6 +76,15 @@ pub fn absolute(path: &str) -> Option<&'static [u8]> {
     whole.whole().map(Buffer::leak)
 }
 
+/// The descriptor that a path such as `/dev/stderr` stands for.
+pub fn descriptor_named(path: &[u8]) -> Option<usize> {
+    match str::from_utf8(path).ok()? {
+        "/dev/stdout" => Some(1),
+        "/dev/stderr" => Some(2),
+        path => path.strip_prefix("/dev/fd/").or(path.strip_prefix("/proc/self/fd/"))?.parse().ok(),
+    }
+}
+
 /// A path as the kernel takes it.
 pub struct Path(Buffer<u8>);
 
@@ -98,38 +110,41 @@ impl Path {
     }
 
     /// Makes `bytes` all of the file.
+    #[cfg(feature = "internal-capi")]
     pub fn write(&self, bytes: &[u8]) -> Result<(), Errno> {
         self.write_with(libc::O_TRUNC, bytes)
     }
 
-    /// The same, but a reader finds the old file or the new one, even if the process is killed meanwhile.
-    /// Only one thread at a time may replace a file.
+    /// Writes the file so that a reader finds the old one or the new, even if the process is killed
+    /// meanwhile. Only one thread at a time may replace a file.
     pub fn replace(&self, bytes: &[u8]) -> Result<(), Errno> {
         let draft = Self::new(&self.0[..self.0.len() - 1], format_args!("~"))?;
-        let rename = [HERE, draft.address(), HERE, self.address()];
+        let arguments = [HERE, draft.address(), HERE, self.address()];
         // SAFETY: the kernel only reads the paths.
-        unsafe {
-            let written = draft.write(bytes);
-            let renamed = written.and_then(|()| raw(libc::SYS_renameat2, rename).map(drop));
-            renamed.inspect_err(|_| _ = raw(libc::SYS_unlinkat, [HERE, draft.address()]))
-        }
+        let rename = |()| unsafe { raw(libc::SYS_renameat2, arguments) }.map(drop);
+        draft.remove();
+        draft.create(bytes).and_then(rename).inspect_err(|_| draft.remove())
     }
 
-    fn write_with(&self, mode: libc::c_int, mut bytes: &[u8]) -> Result<(), Errno> {
+    /// Makes a new file. It fails if anything has the name, and so follows no link.
+    pub fn create(&self, bytes: &[u8]) -> Result<(), Errno> {
+        self.write_with(libc::O_EXCL, bytes)
+    }
+
+    pub fn remove(&self) {
+        // SAFETY: the kernel only reads the path.
+        _ = unsafe { raw(libc::SYS_unlinkat, [HERE, self.address()]) };
+    }
+
+    fn write_with(&self, mode: libc::c_int, bytes: &[u8]) -> Result<(), Errno> {
         // Without `O_NONBLOCK`, a named pipe that nobody reads would stop the program.
         let flags =
             libc::O_WRONLY | libc::O_CREAT | libc::O_CLOEXEC | libc::O_NOCTTY | libc::O_NONBLOCK;
         let arguments = [HERE, self.address(), (flags | mode) as usize, 0o666];
-        // SAFETY: the kernel only reads the path and the bytes, and the descriptor is ours to close.
+        // SAFETY: the kernel only reads the path, and the descriptor is ours to close.
         unsafe {
-            let (file, mut result) = (uninterrupted(libc::SYS_openat, arguments)?, Ok(()));
-            while result.is_ok() && !bytes.is_empty() {
-                let arguments = [file, bytes.as_ptr().expose_provenance(), bytes.len()];
-                result = uninterrupted(libc::SYS_write, arguments).and_then(|written| {
-                    bytes = bytes.get(written..).filter(|_| written > 0).ok_or(Errno(libc::EIO))?;
-                    Ok(())
-                });
-            }
+            let file = uninterrupted(libc::SYS_openat, arguments)?;
+            let result = write_all(file, bytes);
             _ = raw(libc::SYS_close, [file]);
             result
         }

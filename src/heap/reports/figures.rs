@@ -1,14 +1,21 @@
 //! The statistics of one process among many: a table, or a line of JSON in a file that they share.
 
+use super::complaint::Complaint;
 use crate::heap::census;
+use crate::report::Stats;
 use crate::report::json::{Members, Quoted};
 use crate::report::table::{Cell, Row};
 use crate::sys::buffer::Buffer;
 use crate::sys::call::Errno;
-use crate::sys::output::{Lossy, Path};
+use crate::sys::output::{self, Lossy, Path};
+use crate::sys::stream::Stream;
 use crate::sys::{clock, file, stderr, thread};
 use core::fmt::Write;
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::OnceLock;
+
+/// Set if the file is one of the program's descriptors. Opened anew, it would have an offset of its
+/// own, and the program would write over the lines.
+static STREAM: OnceLock<&Stream> = OnceLock::new();
 
 /// The kernel's own account of the whole process, which takes too long to be part of `Stats`.
 fn by_the_kernel() -> impl Iterator<Item = (&'static str, u64)> {
@@ -20,25 +27,22 @@ fn by_the_kernel() -> impl Iterator<Item = (&'static str, u64)> {
         .filter_map(move |(name, bytes)| Some((name, (bytes? + pooled.unwrap_or(0)) as u64)))
 }
 
-/// Not inlined, so that a program without reports needs no stack for the figures at its exit.
-#[inline(never)]
 pub fn print(program: &[u8]) {
     let mut text = Buffer::new();
-    _ = writeln!(
-        text,
-        "numaheap: {}, pid {}\n{}",
-        Lossy(program),
-        thread::process_id(),
-        census::stats()
-    );
+    _ = writeln!(text, "numaheap: {}, pid {}", Lossy(program), thread::process_id());
+    _ = census::with_stats(|stats| writeln!(text, "{stats}"));
     by_the_kernel()
         .for_each(|(name, bytes)| _ = writeln!(text, "{}", Row(name, Cell::Bytes(bytes))));
-    stderr::text(&text);
+    _ = stderr::stream().write(&text);
 }
 
-#[inline(never)]
-pub fn append(file: &[u8], program: &[u8], event: &str) -> Result<(), Errno> {
-    let (mut line, time, stats) = (Buffer::new(), clock::wall(), census::stats());
+pub fn append(file: &[u8], program: &[u8], event: &str) {
+    let line = census::with_stats(|stats| line(stats, program, event).whole());
+    write(file, line.ok().flatten().as_deref().ok_or(Errno(libc::ENOMEM)));
+}
+
+fn line(stats: &Stats, program: &[u8], event: &str) -> Buffer<u8> {
+    let (mut line, time) = (Buffer::new(), clock::wall());
     _ = write!(
         line,
         r#"{{"time":{}.{:03},"event":"{event}""#,
@@ -52,21 +56,33 @@ pub fn append(file: &[u8], program: &[u8], event: &str) -> Result<(), Errno> {
         _ = write!(line, r#","{name}_share":{:.4}"#, share.unwrap_or(0.0));
     }
     by_the_kernel().for_each(|(name, bytes)| _ = write!(line, r#","{name}":{bytes}"#));
-    _ = writeln!(line, "{}}}", Members(&stats));
-    Path::of(file)?.append(&line.whole().ok_or(Errno(libc::ENOMEM))?)
+    _ = writeln!(line, "{}}}", Members(stats));
+    line
 }
 
 pub fn prepare(file: &[u8]) {
-    _ = Path::of(file).and_then(|path| path.append(b"")).map_err(|errno| complain(file, errno));
-}
-
-pub fn finish(file: &[u8], program: &[u8]) {
-    _ = append(file, program, "exit").map_err(|errno| complain(file, errno));
-}
-
-fn complain(file: &[u8], errno: Errno) {
-    static HAS_COMPLAINED: AtomicBool = AtomicBool::new(false);
-    if !HAS_COMPLAINED.swap(true, Relaxed) {
-        stderr::line(format_args!("NUMAHEAP_STATS: can't write \"{}\": {errno}", Lossy(file)));
+    static OTHER: OnceLock<Stream> = OnceLock::new();
+    if let Some(number) = output::descriptor_named(file) {
+        let other = || OTHER.get_or_init(|| Stream::new(number));
+        STREAM.get_or_init(|| if number == 2 { stderr::stream() } else { other() }).keep();
     }
+    check(file);
+}
+
+pub fn descriptor() -> Option<usize> {
+    STREAM.get()?.descriptor()
+}
+
+/// Complains if the file can't be written.
+pub fn check(file: &[u8]) {
+    write(file, Ok(b""));
+}
+
+fn write(file: &[u8], line: Result<&[u8], Errno>) {
+    static COMPLAINT: Complaint = Complaint::new();
+    let result = line.and_then(|line| match STREAM.get() {
+        Some(stream) => stream.write(line),
+        None => Path::of(file)?.append(line),
+    });
+    COMPLAINT.check("NUMAHEAP_STATS: can't write", file, result);
 }

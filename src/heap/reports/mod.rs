@@ -2,6 +2,7 @@
 //!
 //! So nothing here allocates, uses thread-local storage or calls the C library, except to prepare.
 
+mod complaint;
 mod figures;
 mod names;
 mod profiles;
@@ -9,16 +10,19 @@ mod profiles;
 #[cfg(feature = "internal-capi")]
 pub use profiles::write as write_profile;
 
+use super::{fork, sampler};
 use crate::cache::sampling;
 use crate::helper::chore::{self, Chore};
 use crate::process::settings::settings;
 use crate::sys::buffer::Buffer;
 use crate::sys::lock::{Hold, Lock};
 use crate::sys::{clock, output, stderr, sync, thread};
+use std::sync::OnceLock;
+
+static PROGRAM: OnceLock<&[u8]> = OnceLock::new();
 
 /// Its lock is held while a report is written, so that an older one never follows a newer.
 static STATE: Lock<State> = Lock::new(State {
-    program: &[],
     process: 0,
     has_ended: false,
     next_line: 0,
@@ -26,7 +30,6 @@ static STATE: Lock<State> = Lock::new(State {
 });
 
 struct State {
-    program: &'static [u8],
     /// Whose times these are.
     process: u32,
     has_ended: bool,
@@ -37,6 +40,10 @@ struct State {
 
 pub fn lock() -> &'static dyn Hold {
     &STATE
+}
+
+fn program() -> &'static [u8] {
+    PROGRAM.get().copied().unwrap_or_default()
 }
 
 fn are_wanted() -> bool {
@@ -56,12 +63,12 @@ pub fn prepare() {
     }
     // Whoever reads a pipe would wait for a daemon that kept it open, so files do without that.
     if options.stats {
-        stderr::keep();
+        stderr::stream().keep();
     }
     let (mut state, mut name) = (STATE.lock(), Buffer::new());
     // A program that sets its title may write over the original.
     name.extend(output::program_name());
-    state.program = name.leak();
+    _ = PROGRAM.set(name.leak());
     options.stats_file.inspect(|file| figures::prepare(file));
     if let Some(folder) = options.profile {
         state.profiles.prepare(folder);
@@ -75,12 +82,22 @@ pub fn prepare() {
     }
 }
 
-static CHORE: Chore = Chore(|| {
+static CHORE: Chore = Chore { work, check, descriptor: figures::descriptor };
+
+fn check() {
+    let options = &settings().options;
+    if let Some(_state) = STATE.try_lock() {
+        options.stats_file.inspect(|file| figures::check(file));
+        options.profile.inspect(|folder| profiles::check(folder));
+    }
+}
+
+fn work() -> u64 {
     /// Milliseconds between looks at the peak and for a request.
     const POLL: u64 = 250;
 
     let Some(mut state) = STATE.try_lock().filter(|state| !state.has_ended) else { return POLL };
-    let (options, now, program) = (&settings().options, clock::millis(), state.program);
+    let (options, now, program) = (&settings().options, clock::millis(), program());
     // A forked child starts its own clock, since most are gone in a moment.
     if core::mem::replace(&mut state.process, thread::process_id()) != state.process {
         state.next_line = now + interval().unwrap_or(0);
@@ -89,26 +106,30 @@ static CHORE: Chore = Chore(|| {
     let line = options.stats_file.zip(interval()).map(|(file, interval)| {
         if now >= state.next_line {
             state.next_line = now + interval - (now - state.next_line) % interval;
-            _ = figures::append(file, program, "interval");
+            figures::append(file, program, "interval");
         }
         state.next_line - now
     });
     let profile = options.profile.inspect(|folder| state.profiles.attend(folder, program));
     line.into_iter().chain(profile.map(|_| POLL)).min().unwrap_or(POLL)
-});
+}
 
 pub fn at_exit() {
     if !are_wanted() {
         return;
     }
-    // A signal handler that calls `exit` may have interrupted a report.
-    let Some(mut state) = STATE.lock_unless_held_by(sync::this_thread()) else { return };
-    let (options, program) = (&settings().options, state.program);
-    state.has_ended = true;
-    stderr::restore();
+    // A signal handler may call `exit`, and whoever has the state may be waiting for a lock that the
+    // handler's thread holds. The figures need no lock.
+    let mut state =
+        if fork::has_interrupted_the_heap() { STATE.try_lock() } else { Some(STATE.lock()) };
+    let (options, program) = (&settings().options, program());
     if options.stats {
         figures::print(program);
     }
-    options.stats_file.inspect(|file| figures::finish(file, program));
-    options.profile.inspect(|folder| state.profiles.finish(folder, program));
+    options.stats_file.inspect(|file| figures::append(file, program, "exit"));
+    if let Some(state) = &mut state {
+        state.has_ended = true;
+        let folder = options.profile.filter(|_| !sampler::lock().is_held_by(sync::this_thread()));
+        folder.inspect(|folder| state.profiles.finish(folder, program));
+    }
 }
