@@ -6,13 +6,15 @@ use std::hint::black_box;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{slice, thread};
 
-/// Runs `test` in a process of its own, which must end well and in silence.
+/// Runs `test` in a process of its own, which must end well and tell of nothing but refusals.
 fn alone(variables: &[(&str, &str)], test: fn()) {
     if own_case().is_some() {
         return test();
     }
     let output = run_child(0, variables);
-    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    let said = String::from_utf8_lossy(&output.stderr);
+    let is_quiet = said.lines().all(|line| line.starts_with("numaheap: refused "));
+    assert!(output.status.success() && is_quiet, "{output:?}");
 }
 
 /// The kernel's account of the most memory that this process has had.
