@@ -140,5 +140,6 @@ extern "C" fn after_fork_in_child() {
     helper::reset_in_child(BANS.get() + outer_forks);
     life::after_fork_in_child();
     evidence::start_small();
+    supply::page_cache::after_fork_in_child();
     sampler::reset_peak();
 }

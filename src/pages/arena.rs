@@ -13,6 +13,7 @@ use crate::process::permanent::{self, Link};
 use crate::process::placement::Site;
 use crate::process::settings::settings;
 use crate::sys::lock::Lock;
+use crate::sys::memory::Extent;
 use core::ops::Deref;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
@@ -60,6 +61,8 @@ impl Arena {
 
     #[cold]
     fn found(site: Site, link: &Link<Self>) -> Option<&'static Self> {
+        // Its first growth has to know whether the kernel takes policies.
+        settings().plan.place(Extent::new(0, 0), site);
         let _guard = FOUNDING.lock();
         if link.get().is_none() {
             let number = Self::all().count() + 1;

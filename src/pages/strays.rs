@@ -36,7 +36,11 @@ pub fn nodes_of(extent: Extent, need: Need) -> Option<NodeSet> {
         let (now, cost) = (clock::millis(), budget::charged() as u64 * 1000 / WALKED_PER_SECOND);
         let latest = now + SAVED_UP * 1000 / need as u64;
         let pay = |paid_at: u64| Some(paid_at.max(now) + cost).filter(|&then| then <= latest);
-        PAID_AT.fetch_update(Relaxed, Relaxed, pay).ok().map(|_| whereabouts::counted(extent))
+        PAID_AT.fetch_update(Relaxed, Relaxed, pay).ok()?;
+        let nodes = whereabouts::counted(extent);
+        // The walk also covers the program's own mappings. It may take a tenth of the time at most.
+        PAID_AT.fetch_add((10 * clock::millis().saturating_sub(now)).saturating_sub(cost), Relaxed);
+        Some(nodes)
     })
 }
 

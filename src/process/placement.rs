@@ -328,6 +328,7 @@ impl Plan {
         for part in cut(extent, whereabouts::SAMPLES / 2 * HUGE_PAGE) {
             if whereabouts::sampled(part).is_none_or(|found| found.iter().any(|it| it != node.0)) {
                 _ = numa::fetch(part, node);
+                self.place(part, Site::On(node));
                 // A huge page that had to be split has lost its pages of zeroes.
                 _ = memory::advise(part, Advice::Populate);
                 self.replace_policy(part, site);

@@ -14,7 +14,7 @@ use crate::process::helper_state::HELPER;
 use crate::process::huge_pages;
 use crate::process::settings::settings;
 use crate::sys::lock::Lock;
-use crate::sys::sync;
+use crate::sys::{numa, sync};
 use core::mem::replace;
 use core::ops::Range;
 
@@ -127,7 +127,8 @@ pub fn fill_order() -> bool {
     };
     drop(shelf);
     // From another node, the zeroes would be of no use to the worker's caches, and a touch would stray.
-    if arena.site.node() != settings().plan.current_site().node() {
+    let here = || numa::current_cpu_and_node().ok().map(|(_, node)| node);
+    if settings().plan.has_several_nodes() && arena.site.node() != here() {
         return true;
     }
     let mut want = Want::new(pages.bytes(), Purpose::Block, Band::NONE);

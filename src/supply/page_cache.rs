@@ -51,6 +51,14 @@ struct Room {
 // SAFETY: it is made of atomics.
 static ROOMS: [Room; 8 * size_of::<NodeSet>()] = unsafe { core::mem::zeroed() };
 
+/// How much of the process's headroom the threads that are reclaiming have booked.
+static BALLOONS: AtomicUsize = AtomicUsize::new(0);
+
+/// A child has none of those threads.
+pub fn after_fork_in_child() {
+    BALLOONS.store(0, Relaxed);
+}
+
 impl Room {
     /// What is free on `node` beyond the blocks that have yet to be written.
     fn read(&self, node: Node) -> isize {
@@ -107,9 +115,15 @@ fn reclaim(room: &Room, node: Node, bytes: usize) -> bool {
         _ => 0,
     };
     let most = usize::try_from(budget::read_headroom().to_keep).unwrap_or(0);
-    let wanted = (bytes + shared + MARGIN).min(most).min(budget::remaining());
-    let fits = (settings().plan.can_place() && wanted >= bytes && node_room::reclaim(node, wanted))
-        || node_room::free(node).is_none_or(|free| free >= bytes as isize);
+    let wish = bytes + shared + MARGIN;
+    let spare = |booked: usize| most.saturating_sub(booked).min(wish + ON_A_GUESS);
+    let booked = BALLOONS.fetch_update(Relaxed, Relaxed, |booked| Some(booked + spare(booked)));
+    let spare = booked.map_or(0, spare);
+    let wanted = wish.min(spare).min(budget::remaining());
+    let fits =
+        (settings().plan.can_place() && wanted >= bytes && node_room::reclaim(node, wanted, spare))
+            || node_room::free(node).is_none_or(|free| free >= bytes as isize);
+    BALLOONS.fetch_sub(spare, Relaxed);
     room.at_work.fetch_sub(1, Relaxed);
     room.free.expire();
     let now = clock::millis();

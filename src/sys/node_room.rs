@@ -75,15 +75,18 @@ fn clean_cache(node: Node) -> usize {
 }
 
 /// Drops clean page cache until `bytes` fit on `node`, and says whether they do. The process has about
-/// that much more in RAM meanwhile, which the caller makes sure that its limits allow.
-pub fn reclaim(node: Node, bytes: usize) -> bool {
+/// that much more in RAM meanwhile, and never more than its limits have to `spare`.
+pub fn reclaim(node: Node, bytes: usize, spare: usize) -> bool {
     let wanted = bytes.saturating_add(SLACK).min(isize::MAX as usize / 2) as isize;
     let Some(mut room) = free(node) else { return false };
     let align = Topology::SYSTEM.huge_page_size().unwrap_or(2 * MIB).min(STEP);
     let most = (wanted + room.min(0).abs()) as usize + BETWEEN_WATERMARKS.min(bytes / 4 + STEP);
     let is_worthwhile = || clean_cache(node) >= (wanted - room) as usize / 4;
     let balloon = (room < bytes as isize && is_worthwhile())
-        .then(|| memory::reserve_aligned(most.next_multiple_of(align), align).ok())
+        .then(|| {
+            memory::reserve_aligned(most.next_multiple_of(align).min(spare / align * align), align)
+                .ok()
+        })
         .flatten();
     let Some(balloon) = balloon else { return room >= bytes as isize };
     let hidden = [balloon.start, balloon.len, libc::MADV_DONTFORK as usize];

@@ -63,8 +63,12 @@ pub fn visit(node: Node, work: impl FnOnce()) -> bool {
     let (Ok(own), there) = (affinity_of(0), Topology::SYSTEM.cpus(node)) else { return false };
     let preferred = Some(own.intersection(&there)).filter(|both| !both.is_empty());
     let has_gone = set_affinity(&preferred.unwrap_or(there)).is_ok();
+    let there = affinity_of(0);
     if has_gone {
         work();
+    }
+    // Another thread may have pinned this one meanwhile, as one that has just started it often does.
+    if has_gone && affinity_of(0) == there {
         // The kernel remembers a mask, and a thread that had none would not follow a widening cpuset.
         let mut all = CpuSet::EMPTY;
         all.words_mut().fill(u64::MAX);
