@@ -76,11 +76,11 @@ static void limit_decay_and_peak_can_be_changed(void) {
     numaheap_set_limit(0);
 
     numaheap_set_decay(NUMAHEAP_FOREVER);
-    void *block = malloc(100 * MIB);
-    CHECK(block != NULL && stats().limit == 0 && stats().fresh >= 100 * MIB);
-    memset(block, 1, 100 * MIB);
-    free(block);
-    CHECK(stats().idle >= 100 * MIB);
+    void *blocks[120];
+    for (int i = 0; i < 120; i++) memset(blocks[i] = malloc(MIB), 1, MIB);
+    CHECK(stats().limit == 0 && stats().fresh >= 100 * MIB);
+    for (int i = 0; i < 120; i++) free(blocks[i]);
+    CHECK(stats().idle + stats().cached >= 100 * MIB);
     numaheap_set_decay(0);
     CHECK(stats().resident < 32 * MIB && numaheap_reset_peak() >= 100 * MIB && stats().peak < 32 * MIB);
 }

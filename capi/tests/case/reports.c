@@ -10,15 +10,17 @@
 #define LIMITED "NUMAHEAP_LIMIT=256M"
 #define INTERVAL " NUMAHEAP_STATS_INTERVAL=10ms"
 
-static char text[1 << 20];
 
 /* How often the words are in the file. It does not allocate. */
 static int count_in(const char *file, const char *words) {
     int descriptor = open(file, O_RDONLY), count = 0;
-    ssize_t length = read(descriptor, text, sizeof text - 1);
+    /* A static one would count against every case that locks its memory. */
+    char *text = mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    ssize_t length = read(descriptor, text, MIB - 1);
     close(descriptor);
     text[length > 0 ? length : 0] = 0;
     for (const char *at = text; (at = strstr(at, words)); at++) count++;
+    munmap(text, MIB);
     return count;
 }
 
