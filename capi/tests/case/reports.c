@@ -10,7 +10,6 @@
 #define LIMITED "NUMAHEAP_LIMIT=256M"
 #define INTERVAL " NUMAHEAP_STATS_INTERVAL=10ms"
 
-
 /* How often the words are in the file. It does not allocate. */
 static int count_in(const char *file, const char *words) {
     int descriptor = open(file, O_RDONLY), count = 0;
