@@ -92,6 +92,8 @@ pub struct Surveyor {
     baseline: Tallies,
     credit: Credit,
     is_lending: bool,
+    /// A loan has just run out while its pages were being filled.
+    was_used_up: bool,
     /// The growth that has not yet called for collapsing.
     uncollapsed: usize,
     /// Some huge pages may be full, and since when.
@@ -112,6 +114,7 @@ impl Surveyor {
             baseline: [Tally::default(); _],
             credit: Credit::NONE,
             is_lending: false,
+            was_used_up: false,
             uncollapsed: 0,
             collapse_since: None,
         }
@@ -167,7 +170,8 @@ impl Surveyor {
         if self.is_lending {
             // The other half of the credit is for what is written before the next look.
             self.credit.owed += growth;
-            if self.credit.owed > self.credit.left() || now - self.grew_at > LULL {
+            self.was_used_up = self.credit.owed > self.credit.left();
+            if self.was_used_up || now - self.grew_at > LULL {
                 self.withdraw();
                 self.baseline = scan().unwrap_or(self.baseline);
             }
@@ -209,7 +213,8 @@ impl Surveyor {
                 && page_cache::all_have_huge_pages()
         };
         // A program that has huge pages by its own advice, as NumPy does, would lose that with the loan.
-        let is_on_small_pages = 3 * self.grown_small >= 2 * self.grown;
+        let is_on_small_pages =
+            core::mem::take(&mut self.was_used_up) || 3 * self.grown_small >= 2 * self.grown;
         if is_on_small_pages && Band::all().any(deserves) && may_lend() {
             survey::lend(deserves);
             self.credit.confirm(filled as usize * HUGE_PAGE, usize::MAX);

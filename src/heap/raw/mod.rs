@@ -1,143 +1,32 @@
 //! Blocks that are freed by their address alone, for `libnumaheap.so`. This is no part of the API.
 //!
-//! A small block's class is in the tag of its page already. A large block gets a tag here, which
-//! says that it is large and how long it is, so Rust's allocations pay nothing for this. A direct mapping has
-//! no tag, and its [`Zone`] gives it away.
-//!
 //! As on glibc, the process ends with a line at a pointer that is no block's, and at a block that is
 //! freed twice in a row.
+
+mod kind;
 
 use super::on_node;
 use crate::cache::meter;
 use crate::options::Config;
-use crate::pages::direct::Direct;
 use crate::pages::tag::Tag;
 use crate::pages::zone::Zone;
 use crate::policy::class::{Class, TINY_MAX};
-use crate::policy::units::{CHUNK_MAX, KIB, PAGE, REGION, SMALL_MAX};
+use crate::policy::units::KIB;
 use crate::spans::Block;
 use crate::supply::{large, small};
-use crate::sys::stderr;
 use core::alloc::Layout;
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use kind::{FREED, Kind, LARGE, Plain, entered, mark, small_class};
 
 pub use super::watch_forks;
 pub use crate::process::settings::keep_free_memory;
-
-/// The alignment of `max_align_t`, which every block has.
-pub const ALIGN: usize = 16;
-
-/// An alignment that makes a block of any size large, and keeps it out of the chunk slots.
-const OVERALIGNED: usize = 2 * PAGE;
-
-/// In a tag, in place of a class. The other two fields then hold the run's length in pages.
-const LARGE: u8 = u8::MAX;
-
-/// In a tag, in place of that, once the block has been freed.
-const FREED: u8 = LARGE - 1;
-
-const _: () = assert!(Class::COUNT <= FREED as usize && REGION / PAGE < 1 << 24);
+pub use kind::ALIGN;
 
 /// Only the variables can configure a C program's heap.
 const CONFIG: &Config = &Config::new();
 
-/// What the address of a block says about it.
-#[derive(Clone, Copy)]
-enum Kind {
-    Small(Class),
-    /// With a layout that leads the heap to the same run or direct mapping as the original one.
-    Large(Layout),
-}
-
-impl Kind {
-    /// # Safety
-    /// Any block at this address is the caller's.
-    #[inline(always)]
-    unsafe fn of(block: usize) -> Self {
-        let large = |size, is_plain| {
-            let align = if is_plain { ALIGN } else { OVERALIGNED };
-            // SAFETY: neither a block's size nor these alignments are near the limits of a layout.
-            Self::Large(unsafe { Layout::from_size_align_unchecked(size, align) })
-        };
-        // SAFETY: as the caller promises.
-        if let Some(direct) = unsafe { Direct::at(block) } {
-            return large(direct.extent().len, direct.extent().len > CHUNK_MAX);
-        }
-        let tag = tag_of(block).unwrap_or_else(|| stderr::invalid_pointer(block));
-        small_class(block, tag).map(Self::Small).unwrap_or_else(|| match tag.class {
-            LARGE if block.is_multiple_of(PAGE) => {
-                let pages = usize::from(tag.offset) << 16 | usize::from(tag.owner);
-                large(pages * PAGE, pages * PAGE > SMALL_MAX)
-            }
-            FREED if block.is_multiple_of(PAGE) => stderr::double_free(block),
-            _ => stderr::invalid_pointer(block),
-        })
-    }
-
-    #[inline(always)]
-    fn size(self) -> usize {
-        match self {
-            Self::Small(class) => class.size(),
-            Self::Large(layout) => layout.size(),
-        }
-    }
-}
-
-/// The tag of the page at `address`, unless that lies in no region.
-#[inline(always)]
-fn tag_of(address: usize) -> Option<Tag> {
-    // SAFETY: a program can have an address in a region only from a block there. Where it has made one
-    // up, the read faults at worst.
-    (Zone::of(address).flags() & Zone::REGION != 0).then(|| unsafe { Tag::of(address) })
-}
-
-/// The class of the small block that starts at `address`, if its tag allows for one.
-#[inline(always)]
-fn small_class(address: usize, tag: Tag) -> Option<Class> {
-    let offset = usize::from(tag.offset) * PAGE + address % PAGE;
-    tag.class()
-        .filter(|class| ((offset * class.reciprocal() as usize) >> 32) * class.size() == offset)
-}
-
-/// A small block that a few instructions could vouch for.
-struct Plain {
-    class: Class,
-    size: usize,
-    shard: u16,
-}
-
 impl Plain {
-    /// It passes over spans of several pages, and zones that have had a direct mapping.
-    ///
-    /// # Safety
-    /// As for [`Kind::of`].
-    #[inline(always)]
-    unsafe fn at(address: usize) -> Option<Self> {
-        /// Divisors and sizes. An offset in a page is a multiple of a size just if its product with the
-        /// divisor is less than the divisor, which is zero for what is to be passed over.
-        static SHAPES: [(u32, u32); 256] = {
-            let (mut shapes, mut index) = ([(0, 0); _], 0);
-            while let Some(class) = Class::from_index(index) {
-                if class.span_pages().0 == 1 {
-                    shapes[index] = (u32::MAX / class.size() as u32 + 1, class.size() as u32);
-                }
-                index += 1;
-            }
-            shapes
-        };
-        // SAFETY: as in `tag_of`.
-        let tag =
-            (Zone::of(address).flags() == Zone::REGION).then(|| unsafe { Tag::of(address) })?;
-        let (divisor, size) = SHAPES[usize::from(tag.class)];
-        (((address % PAGE) as u32).wrapping_mul(divisor) < divisor).then(|| Self {
-            // SAFETY: only a class has a divisor.
-            class: unsafe { tag.class().unwrap_unchecked() },
-            size: size as usize,
-            shard: tag.owner,
-        })
-    }
-
     /// # Safety
     /// This is the block at `address`, which is not used again.
     #[inline(always)]
@@ -146,39 +35,6 @@ impl Plain {
         // SAFETY: as the caller promises.
         unsafe { super::free_small_of(Block::from_address(address), self.class, self.shard) }
     }
-}
-
-/// Marks a large block as freed, or says again that it is not.
-fn mark(block: usize, state: u8) {
-    // SAFETY: the block is the caller's.
-    if unsafe { Direct::at(block) }.is_none() {
-        // SAFETY: so is its run, as it is no direct mapping.
-        unsafe { Tag { class: state, ..Tag::of(block) }.put_on(block) };
-    }
-}
-
-/// Counts a new block, and gives a large one its tag.
-///
-/// # Safety
-/// The block is null, or has just been allocated or resized with `layout`.
-#[inline(always)]
-unsafe fn entered(block: *mut u8, layout: Layout) -> *mut u8 {
-    // SAFETY: the block is the caller's.
-    let direct = || (!large::is_chunk(layout)).then(|| unsafe { Direct::at(block.addr()) })?;
-    let tag_run = || {
-        let pages = large::pages_for(layout.size());
-        let tag = Tag { class: LARGE, offset: (pages.0 >> 16) as u8, owner: pages.0 as u16 };
-        // SAFETY: a large block that is no direct mapping is a run, whose tags nobody else uses.
-        unsafe { tag.put_on(block.addr()) };
-        pages.bytes()
-    };
-    let size = match Class::of(layout) {
-        _ if block.is_null() => return block,
-        // SAFETY: the block is small, and may be of a larger class than it asked for.
-        Some(_) => unsafe { Tag::of(block.addr()) }.class().map_or(0, Class::size),
-        None => direct().map_or_else(tag_run, |direct| direct.extent().len),
-    };
-    meter::allocated(block, size)
 }
 
 /// The layout of a request, unless it is impossible. An empty block is a block like any other.

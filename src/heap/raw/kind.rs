@@ -1,0 +1,159 @@
+//! What an address says about its block.
+//!
+//! A small block's class is in the tag of its page already. A large block gets a tag here, which
+//! says that it is large and how long it is, so Rust's allocations pay nothing for this. A direct mapping has
+//! no tag, and its [`Zone`] gives it away.
+
+use crate::cache::meter;
+use crate::pages::direct::Direct;
+use crate::pages::tag::Tag;
+use crate::pages::zone::Zone;
+use crate::policy::class::Class;
+use crate::policy::units::{CHUNK_MAX, PAGE, REGION, SMALL_MAX};
+use crate::supply::large;
+use crate::sys::stderr;
+use core::alloc::Layout;
+
+/// The alignment of `max_align_t`, which every block has.
+pub const ALIGN: usize = 16;
+
+/// An alignment that makes a block of any size large, and keeps it out of the chunk slots.
+const OVERALIGNED: usize = 2 * PAGE;
+
+/// In a tag, in place of a class. The other two fields then hold the run's length in pages.
+pub const LARGE: u8 = u8::MAX;
+
+/// In a tag, in place of that, once the block has been freed.
+pub const FREED: u8 = LARGE - 1;
+
+const _: () = assert!(Class::COUNT <= FREED as usize && REGION / PAGE < 1 << 24);
+
+/// What the address of a block says about it.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Small(Class),
+    /// With a layout that leads the heap to the same run or direct mapping as the original one.
+    Large(Layout),
+}
+
+impl Kind {
+    /// # Safety
+    /// Any block at this address is the caller's.
+    #[inline(always)]
+    pub unsafe fn of(block: usize) -> Self {
+        let large = |size, is_plain| {
+            let align = if is_plain { ALIGN } else { OVERALIGNED };
+            // SAFETY: neither a block's size nor these alignments are near the limits of a layout.
+            Self::Large(unsafe { Layout::from_size_align_unchecked(size, align) })
+        };
+        // SAFETY: as the caller promises.
+        if let Some(direct) = unsafe { Direct::at(block) } {
+            return large(direct.extent().len, direct.extent().len > CHUNK_MAX);
+        }
+        let tag = tag_of(block).unwrap_or_else(|| stderr::invalid_pointer(block));
+        small_class(block, tag).map(Self::Small).unwrap_or_else(|| match tag.class {
+            LARGE if block.is_multiple_of(PAGE) => {
+                let pages = usize::from(tag.offset) << 16 | usize::from(tag.owner);
+                large(pages * PAGE, pages * PAGE > SMALL_MAX)
+            }
+            FREED if block.is_multiple_of(PAGE) => stderr::double_free(block),
+            _ => stderr::invalid_pointer(block),
+        })
+    }
+
+    #[inline(always)]
+    pub fn size(self) -> usize {
+        match self {
+            Self::Small(class) => class.size(),
+            Self::Large(layout) => layout.size(),
+        }
+    }
+}
+
+/// The tag of the page at `address`, unless that lies in no region.
+#[inline(always)]
+fn tag_of(address: usize) -> Option<Tag> {
+    // SAFETY: a program can have an address in a region only from a block there. Where it has made one
+    // up, the read faults at worst.
+    (Zone::of(address).flags() & Zone::REGION != 0).then(|| unsafe { Tag::of(address) })
+}
+
+/// The class of the small block that starts at `address`, if its tag allows for one.
+#[inline(always)]
+pub fn small_class(address: usize, tag: Tag) -> Option<Class> {
+    let offset = usize::from(tag.offset) * PAGE + address % PAGE;
+    tag.class()
+        .filter(|class| ((offset * class.reciprocal() as usize) >> 32) * class.size() == offset)
+}
+
+/// A small block that a few instructions could vouch for.
+pub struct Plain {
+    pub class: Class,
+    pub size: usize,
+    pub shard: u16,
+}
+
+impl Plain {
+    /// It passes over spans of several pages, and zones that have had a direct mapping.
+    ///
+    /// # Safety
+    /// As for [`Kind::of`].
+    #[inline(always)]
+    pub unsafe fn at(address: usize) -> Option<Self> {
+        /// Divisors and sizes. An offset in a page is a multiple of a size just if its product with the
+        /// divisor is less than the divisor, which is zero for what is to be passed over.
+        static SHAPES: [(u32, u32); 256] = {
+            let (mut shapes, mut index) = ([(0, 0); _], 0);
+            while let Some(class) = Class::from_index(index) {
+                if class.span_pages().0 == 1 {
+                    shapes[index] = (u32::MAX / class.size() as u32 + 1, class.size() as u32);
+                }
+                index += 1;
+            }
+            shapes
+        };
+        // SAFETY: as in `tag_of`.
+        let tag =
+            (Zone::of(address).flags() == Zone::REGION).then(|| unsafe { Tag::of(address) })?;
+        let (divisor, size) = SHAPES[usize::from(tag.class)];
+        (((address % PAGE) as u32).wrapping_mul(divisor) < divisor).then(|| Self {
+            // SAFETY: only a class has a divisor.
+            class: unsafe { tag.class().unwrap_unchecked() },
+            size: size as usize,
+            shard: tag.owner,
+        })
+    }
+}
+
+/// Marks a large block as freed, or says again that it is not.
+pub fn mark(block: usize, state: u8) {
+    // SAFETY: the block is the caller's.
+    if unsafe { Direct::at(block) }.is_none() {
+        // SAFETY: so is its run, as it is no direct mapping.
+        unsafe { Tag { class: state, ..Tag::of(block) }.put_on(block) };
+    }
+}
+
+/// Counts a new block, and gives a large one its tag.
+///
+/// # Safety
+/// The block is null, or has just been allocated or resized with `layout`.
+#[inline(always)]
+pub unsafe fn entered(block: *mut u8, layout: Layout) -> *mut u8 {
+    // SAFETY: the block is the caller's.
+    let direct = || (!large::is_chunk(layout)).then(|| unsafe { Direct::at(block.addr()) })?;
+    let tag_run = || {
+        let pages = large::pages_for(layout.size());
+        let tag = Tag { class: LARGE, offset: (pages.0 >> 16) as u8, owner: pages.0 as u16 };
+        // SAFETY: a large block that is no direct mapping is a run, whose tags nobody else uses.
+        unsafe { tag.put_on(block.addr()) };
+        pages.bytes()
+    };
+    let size = match Class::of(layout) {
+        _ if block.is_null() => return block,
+        // SAFETY: the block is small, and may be of a larger class than it asked for.
+        Some(_) => unsafe { Tag::of(block.addr()) }.class().map_or(0, Class::size),
+        None => direct().map_or_else(tag_run, |direct| direct.extent().len),
+    };
+    meter::allocated(block, size)
+}
