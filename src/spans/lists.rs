@@ -1,7 +1,8 @@
 //! A shard's spans: which to take blocks from next, and what becomes of one that empties.
 //!
 //! A *spare* is an empty span that is kept for the next one, of whatever class. That saves the
-//! region's lock, which all threads share, and its pages are likely to be in this CPU's caches.
+//! region's lock, which all threads share, and its pages are likely to be in this CPU's caches. One that
+//! has spilled to another node is never kept.
 
 use super::block::{Batch, Block};
 use super::span::{Place, Span, SpanList, sheets};
@@ -23,6 +24,8 @@ pub struct Sums {
 
 /// All zeroes is empty.
 pub struct Lists {
+    /// The number of the shard's arena. Spans that have spilled lie in others.
+    pub arena: u16,
     partial: [SpanList; Class::COUNT],
     settled: [SpanList; Class::COUNT],
     /// By length.
@@ -105,7 +108,7 @@ impl Lists {
     fn retire(&mut self, span: &'static Span, now: u64) {
         self.shift(span, Place::Nowhere);
         self.sums.hollow -= span.hollow.take() as usize;
-        if self.sums.spare < SPARE_MAX {
+        if self.sums.spare < SPARE_MAX && span.region().account.number == self.arena {
             self.spares[span.class().span_pages().0].push(span);
             self.sums.spare += span.extent().len;
         } else {

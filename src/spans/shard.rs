@@ -8,7 +8,6 @@ use super::block::Batch;
 use super::lists::{Lists, Sums};
 use super::remote::Remote;
 use super::span::{Place, Span};
-use crate::pages::region::Region;
 use crate::pages::{Run, contents};
 use crate::policy::class::Class;
 use crate::policy::units::{KIB, PAGE};
@@ -155,7 +154,7 @@ impl Shard {
         let span = lists.partial(class).first()?;
         let is_recent =
             cutoff.is_some_and(|time| span.freed_at.get().wrapping_sub(time as u32) as i32 > 0);
-        let (extent, unit) = (span.extent(), settings().page_size.min(PAGE));
+        let (region, extent, unit) = (span.region(), span.extent(), settings().page_size.min(PAGE));
         let is_worthwhile = !is_recent && (cutoff.is_none() || span.free_bytes() >= extent.len / 2);
         let (mut units, used) =
             (if is_worthwhile { span.free_units(unit) } else { 0 }, span.used_bytes());
@@ -167,8 +166,7 @@ impl Shard {
         lists.shift(span, Place::Away);
         self.unlock(lists);
 
-        // SAFETY: a span lies in a region.
-        let (region, mut hollow) = (unsafe { Region::of(extent.start) }, 0);
+        let mut hollow = 0;
         while units != 0 {
             let first = units.trailing_zeros() as usize;
             let count = (units >> first).trailing_ones() as usize;

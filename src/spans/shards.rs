@@ -81,6 +81,7 @@ impl Group {
         unsafe {
             founded(&self.shards[index], |new| {
                 new.number = self.first_number + index as u16;
+                new.lists.lock().arena = self.arena;
                 Some(new)
             })
         }

@@ -147,6 +147,11 @@ impl Span {
         Extent::new(self.start.get(), self.bytes.get() as usize)
     }
 
+    pub fn region(&self) -> &'static Region {
+        // SAFETY: a span lies in a region.
+        unsafe { Region::of(self.start.get()) }
+    }
+
     #[inline]
     fn word(&self, index: usize) -> &Cell<u64> {
         let line = core::ptr::from_ref(self).addr() + (1 + index / WORDS_PER_LINE) * SHEET;

@@ -43,7 +43,8 @@ fn blocks_spill_to_the_nearest_node_and_come_home_when_there_is_room() {
             let held = overfill(node, size);
             assert_spilled(&Census::of(&held), node, neighbours(node)[0]);
             check!(stats().spills, > 0);
-            drop(held);
+            // Those that have spilled go first, while the heap has room to keep what is freed.
+            held.into_iter().rev().for_each(drop);
             let _soon = blocks(MIB, size);
             Census::of(&blocks(128 * MIB, size))
                 .assert_on(node, format_args!("later blocks of {size}"));
