@@ -246,7 +246,7 @@ impl Surveyor {
     fn collapse(&mut self) {
         let pagemap = evidence::open_pagemap(Band::NONE).filter(|_| huge_pages::are_available());
         for _ in 0..LOOKS_PER_TURN {
-            match pagemap.as_ref().and_then(survey::collapse_next) {
+            match pagemap.as_ref().and_then(|it| survey::collapse_next(it, writers::may_collapse)) {
                 Some(Some(band)) => {
                     let filled = &mut self.baseline[band.index()].filled;
                     *filled = filled.saturating_sub(1);

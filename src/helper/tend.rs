@@ -6,7 +6,7 @@ use crate::policy::band::Band;
 use crate::policy::units::{KIB, MIB};
 use crate::process::budget;
 use crate::process::settings::settings;
-use crate::supply::{Level, evidence, pending, reclaim, stock};
+use crate::supply::{Level, evidence, pending, reclaim, stock, writers};
 use crate::sys::clock;
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use core::time::Duration;
@@ -74,7 +74,8 @@ pub fn in_helpers_place() {
             && let Some(pagemap) = evidence::open_pagemap(Band::NONE)
         {
             IS_COLLAPSING.store(
-                (0..LOOKS_PER_TICK).all(|_| survey::collapse_next(&pagemap).is_some()),
+                (0..LOOKS_PER_TICK)
+                    .all(|_| survey::collapse_next(&pagemap, writers::may_collapse).is_some()),
                 Relaxed,
             );
         }

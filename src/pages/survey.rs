@@ -5,8 +5,7 @@
 
 use super::arena::Arena;
 use super::region::Region;
-use super::strays::{self, Need};
-use super::{address_space, direct};
+use super::{address_space, direct, strays};
 use crate::policy::band::Band;
 use crate::policy::page_map::{HugePage, State, WHOLE, whole_if};
 use crate::policy::units::{HUGE_PAGE, PAGES_PER_HUGE_PAGE};
@@ -79,7 +78,10 @@ pub fn withdraw() {
 
 /// Looks at the next huge page of the regions' tracts, and collapses it if it is full and on one node.
 /// Returns its band if it did, and `None` at the end of a round.
-pub fn collapse_next(pagemap: &Pagemap) -> Option<Option<Band>> {
+pub fn collapse_next(
+    pagemap: &Pagemap,
+    is_undivided: fn(Band, Extent) -> bool,
+) -> Option<Option<Band>> {
     static REGION: AtomicUsize = AtomicUsize::new(0);
     static PAGE: AtomicUsize = AtomicUsize::new(0);
     while let Some(region) = regions().nth(REGION.load(Relaxed)) {
@@ -88,10 +90,8 @@ pub fn collapse_next(pagemap: &Pagemap) -> Option<Option<Band>> {
         if let Some((pages, band)) = next_in_tract(region, PAGE.swap(0, Relaxed)) {
             PAGE.store(pages.end, Relaxed);
             let extent = region.extent(&pages);
-            let is_divided =
-                || strays::nodes_of(extent, Need::Slight).is_some_and(|it| it.len() > 1);
             let is_due = pagemap.written(extent) >= HUGE_PAGE / 16 * 15
-                && !(strays::home(region).is_some() && is_divided());
+                && (strays::home(region).is_none() || is_undivided(band, extent));
             return Some(is_due.then(|| collapse(region, &pages)).map(|()| band));
         }
         REGION.fetch_add(1, Relaxed);

@@ -24,16 +24,18 @@ pub enum Found {
 pub struct Record {
     at_home: u8,
     undivided: u8,
+    /// The very latest was not at home.
+    was_away: bool,
 }
 
 impl Record {
-    pub fn from_bits(bits: u16) -> Self {
-        let [at_home, undivided] = bits.to_ne_bytes();
-        Self { at_home, undivided }
+    pub fn from_bits(bits: u32) -> Self {
+        let [at_home, undivided, was_away, _] = bits.to_ne_bytes();
+        Self { at_home, undivided, was_away: was_away != 0 }
     }
 
-    pub fn bits(self) -> u16 {
-        u16::from_ne_bytes([self.at_home, self.undivided])
+    pub fn bits(self) -> u32 {
+        u32::from_ne_bytes([self.at_home, self.undivided, self.was_away.into(), 0])
     }
 
     pub fn after(self, found: Found) -> Self {
@@ -41,6 +43,17 @@ impl Record {
         Self {
             at_home: streak(self.at_home, found == Found::AtHome),
             undivided: streak(self.undivided, found != Found::Spread),
+            was_away: found != Found::AtHome,
+        }
+    }
+
+    /// What to assume of a block of `size` if the kernel can't be asked. Until there is a reason not to,
+    /// that is as on glibc: a chunk is reused, and a larger block is not.
+    pub fn guess(self, size: usize) -> Found {
+        match self.was_away {
+            true if self.undivided == 0 => Found::Spread,
+            false if size <= CHUNK_MAX => Found::AtHome,
+            _ => Found::Elsewhere,
         }
     }
 
@@ -77,5 +90,15 @@ mod tests {
         assert_eq!(after(&[Spread, AtHome, AtHome]), (true, true));
         assert_eq!(after(&[AtHome, AtHome, Elsewhere]), (false, true));
         assert_eq!(after(&[AtHome, AtHome, Spread, AtHome]), (false, false));
+    }
+
+    #[test]
+    fn a_guess_repeats_the_latest_finding() {
+        use Found::*;
+        assert_eq!([8 * MIB, 40 * MIB].map(|it| Record::default().guess(it)), [AtHome, Elsewhere]);
+        for found in [AtHome, Elsewhere, Spread] {
+            let record = Record::default().after(Spread).after(found);
+            assert_eq!(Record::from_bits(record.bits()).guess(8 * MIB), found);
+        }
     }
 }

@@ -19,7 +19,7 @@ use crate::policy::writers::{Found, Record, has_long_parts};
 use crate::process::settings::settings;
 use crate::sys::memory::Extent;
 use crate::sys::topology::Node;
-use core::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 const DOUBTS: u16 = 16;
 
@@ -31,9 +31,9 @@ const LONG_RUN: usize = 32 * MIB;
 
 /// By the band of blocks that are not zeroed, since `free` is not told which were. Threads that race
 /// lose an observation.
-static RECORDS: [AtomicU16; Band::COUNT] = [const { AtomicU16::new(0) }; _];
+static RECORDS: [AtomicU32; Band::COUNT] = [const { AtomicU32::new(0) }; _];
 
-fn cell(size: usize) -> &'static AtomicU16 {
+fn cell(size: usize) -> &'static AtomicU32 {
     &RECORDS[Band::of(size, false).index()]
 }
 
@@ -84,9 +84,8 @@ fn observe(region: &'static Region, part: Extent, size: usize) -> Option<Found> 
     let found = match strays::nodes_of(part, Need::Great) {
         Some(nodes) if nodes.len() > 1 => Found::Spread,
         Some(nodes) if nodes.first().is_some_and(|node| node != home.0) => Found::Elsewhere,
-        // In doubt, as on glibc: a chunk is reused, and a larger block is not.
-        None if size > CHUNK_MAX => Found::Elsewhere,
-        _ => Found::AtHome,
+        Some(_) => Found::AtHome,
+        None => record(size).guess(size),
     };
     if found == Found::AtHome {
         strays::approve(region, &pages);
@@ -170,4 +169,10 @@ pub fn may_lend(band: Band, filled: usize, touched: Extent) -> bool {
     band.largest().filter(|&size| size >= SMALLEST && touched.len > 0).is_none_or(|size| {
         may_be_huge(size / 2 + 1) || (filled >= size.min(LONG_RUN) && is_on_one_node())
     })
+}
+
+/// Whether the filled huge page at `extent`, which a touch could have put on any node, lies on one.
+pub fn may_collapse(band: Band, extent: Extent) -> bool {
+    let guess = || band.largest().is_none_or(|size| record(size).guess(size) != Found::Spread);
+    strays::nodes_of(extent, Need::Slight).map_or_else(guess, |nodes| nodes.len() <= 1)
 }

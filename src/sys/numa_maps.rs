@@ -54,6 +54,7 @@ impl<'a> Entry<'a> {
 }
 
 /// Visits what is resident, by node, in each of this process's mappings whose start is `wanted`.
+#[cfg(feature = "internal")]
 pub fn each_resident(wanted: impl Fn(usize) -> bool, mut visit: impl FnMut(Node, usize)) {
     file::lines(format_args!("/proc/thread-self/numa_maps"), |line| {
         if let Some(entry) = Entry::parse(line).filter(|entry| wanted(entry.start)) {

@@ -6,7 +6,7 @@
 use super::call::call;
 use super::ids::NodeSet;
 use super::memory::{Extent, page_size};
-use super::numa_maps::{self, Entry};
+use super::numa_maps::Entry;
 use super::pagemap::Pagemap;
 use super::topology::Node;
 use super::{file, numa};
@@ -39,15 +39,13 @@ pub fn sampled(extent: Extent) -> Option<NodeSet> {
     Some(found)
 }
 
-/// The same from `numa_maps`, for anonymous memory. It walks all of the process's page tables.
+/// The same from `numa_maps`, for anonymous memory. It walks all of the process's page tables. If another
+/// thread asks about a neighbour meanwhile, the answer may have that one's nodes too, but it lacks none.
 pub fn counted(extent: Extent) -> NodeSet {
     let whole = Some(extent.shrunk_to(HUGE_PAGE)).filter(|it| it.len >= extent.len / 2);
-    let (extent, mut found) = (whole.unwrap_or(extent.shrunk_to(page_size())), NodeSet::EMPTY);
-    set_apart(extent, || {
-        let is_within = |start| (extent.start..extent.end()).contains(&start);
-        numa_maps::each_resident(is_within, |node, _| _ = found.insert(node.0));
-    });
-    found
+    let extent = whole.unwrap_or(extent.shrunk_to(page_size()));
+    let mappings = set_apart(extent, || Mappings::over(extent));
+    mappings.filter(|_| extent.len > 0).map_or(NodeSet::EMPTY, |it| it.nodes)
 }
 
 /// The node of the page at any `address`, by whichever way is open. It does not fault the page in.
@@ -59,42 +57,47 @@ fn node_by_counting(address: usize) -> Option<Node> {
     let page = Extent::new(address.min(isize::MAX as usize), 1);
     let mut is_resident = false;
     Pagemap::open()?.each(page, |_, page| is_resident = page.is_resident());
-    let mapping = Mapping::around(address).filter(|_| is_resident)?;
+    let mapping = Mappings::over(page).filter(|_| is_resident)?;
     let within = |unit| {
         let part = page.grown_to(unit);
         let part = Extent::between(part.start.max(mapping.start), part.end().min(mapping.next));
-        set_apart(part, || Mapping::around(address))?.node()
+        set_apart(part, || Mappings::over(page))?.node()
     };
     let units = [HUGE_PAGE, page_size()].into_iter();
     mapping.node().or_else(|| units.filter(|_| !mapping.is_a_file).find_map(within))
 }
 
-struct Mapping {
+/// One mapping, or several in a row.
+struct Mappings {
     start: usize,
-    /// Where the one after it starts.
+    /// Where the one after them starts.
     next: usize,
     nodes: NodeSet,
     is_a_file: bool,
 }
 
-impl Mapping {
-    fn around(address: usize) -> Option<Self> {
+impl Mappings {
+    /// The one in which `extent` starts, and those that start within it.
+    fn over(extent: Extent) -> Option<Self> {
         let mut found = None::<Self>;
         file::lines(format_args!("/proc/thread-self/numa_maps"), |line| {
-            match (Entry::parse(line), &mut found) {
-                (Some(entry), _) if entry.start <= address => {
-                    let (mut nodes, is_a_file) = (NodeSet::EMPTY, line.contains(" file="));
-                    entry.resident().for_each(|(node, _)| _ = nodes.insert(node.0));
-                    found = Some(Self { start: entry.start, next: usize::MAX, nodes, is_a_file });
+            let Some(entry) = Entry::parse(line) else { return };
+            if entry.start <= extent.start {
+                let (nodes, is_a_file) = (NodeSet::EMPTY, line.contains(" file="));
+                found = Some(Self { start: entry.start, next: usize::MAX, nodes, is_a_file });
+            }
+            match &mut found {
+                Some(found) if entry.start < extent.end() => {
+                    entry.resident().for_each(|(node, _)| _ = found.nodes.insert(node.0));
                 }
-                (Some(entry), Some(found)) => found.next = found.next.min(entry.start),
-                _ => {}
+                Some(found) => found.next = found.next.min(entry.start),
+                None => {}
             }
         });
         found
     }
 
-    /// The node of all its pages, if they have only one.
+    /// The node of all their pages, if they have only one.
     fn node(&self) -> Option<Node> {
         self.nodes.first().filter(|_| self.nodes.len() == 1).map(Node)
     }
@@ -110,4 +113,23 @@ fn set_apart<R>(extent: Extent, work: impl FnOnce() -> R) -> R {
     let result = work();
     advise(libc::MADV_NORMAL);
     result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{fixture, memory};
+    use super::*;
+
+    #[test]
+    fn a_question_about_a_neighbour_hides_no_pages() {
+        if std::fs::metadata("/proc/self/numa_maps").is_err() {
+            return fixture::skip("the kernel has no NUMA");
+        }
+        let mapping = memory::map(3 * HUGE_PAGE).unwrap();
+        let [before, extent] = [0, HUGE_PAGE]
+            .map(|offset| Extent::new(mapping.shrunk_to(HUGE_PAGE).start + offset, HUGE_PAGE));
+        // SAFETY: the mapping is this test's.
+        unsafe { memory::touch(extent, HUGE_PAGE) };
+        assert_eq!(set_apart(before, || counted(extent)).len(), 1);
+    }
 }
