@@ -48,7 +48,7 @@ pub fn allocate_zeroed(layout: Layout, config: &Config) -> *mut u8 {
 /// If the pointer is that of a live block, the block is the caller's to free.
 pub unsafe fn free(block: *mut u8, layout: Layout) {
     // SAFETY: as the caller promises.
-    unsafe { retire(block.addr(), Some(layout), Call::Free) }
+    unsafe { retire(block.addr(), Some(layout), Call::Free) };
 }
 
 /// Resizes a block. After null it is as it was.
@@ -60,34 +60,6 @@ pub unsafe fn reallocate(block: *mut u8, old: Layout, size: usize, config: &Conf
         // SAFETY: as the caller promises.
         unsafe { reallocate_from(Origin::Here(config), block.addr(), old, new) }
     })
-}
-
-/// The same for callers that keep no layouts, as in C. None of them takes null.
-#[allow(dead_code, reason = "only the C library calls these")]
-pub mod without_layout {
-    use super::{Call, Config, OrAbort, ledger};
-
-    /// # Safety
-    /// As for [`super::free`].
-    pub unsafe fn free(block: *mut u8) {
-        // SAFETY: as the caller promises.
-        unsafe { super::retire(block.addr(), None, Call::Free) }
-    }
-
-    /// Resizes a block and keeps its alignment. After null it is as it was.
-    ///
-    /// # Safety
-    /// As for [`super::free`].
-    pub unsafe fn reallocate(block: *mut u8, size: usize, config: &Config) -> *mut u8 {
-        let old = ledger::find(block.addr(), None, Call::Realloc).or_abort().layout;
-        // SAFETY: as the caller promises.
-        unsafe { super::reallocate(block, old, size, config) }
-    }
-
-    /// Exactly the size that was asked for, since the guard comes next.
-    pub fn usable_size(block: *const u8) -> usize {
-        ledger::find(block.addr(), None, Call::Size).or_abort().layout.size()
-    }
 }
 
 #[cfg(feature = "allocator-api2")]
@@ -136,14 +108,18 @@ fn with_all_memory(attempt: impl Fn() -> Option<usize>) -> usize {
     attempt().or_else(again).unwrap_or(0)
 }
 
+/// Frees a block, and returns its size.
+///
 /// # Safety
 /// As for [`free`].
-unsafe fn retire(address: usize, layout: Option<Layout>, call: Call) {
+unsafe fn retire(address: usize, layout: Option<Layout>, call: Call) -> usize {
     let block = ledger::strike(address, layout, call).or_abort();
+    let size = block.layout.size();
     // A profile does not show what waits in quarantine.
     crate::heap::sampler::freeing(address);
     // SAFETY: the block was live, and no other call can strike it from the ledger again.
     unsafe { quarantine::admit(block) }.or_abort();
+    size
 }
 
 /// A block moves whenever that is affordable, since stale pointers then lead into the quarantine.

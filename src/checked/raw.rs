@@ -1,7 +1,7 @@
 //! The functions of `heap::raw` again, with checks, for `libnumaheap.so`. This is no part of the API.
 
 use super::misuse::{Call, OrAbort};
-use super::{ledger, on_node, without_layout};
+use super::{ledger, on_node};
 use crate::cache::meter;
 use crate::options::Config;
 use core::alloc::Layout;
@@ -44,9 +44,8 @@ pub fn allocate_on(node: u32, size: usize, align: usize) -> *mut u8 {
 /// As for `checked::free`.
 pub unsafe fn free(block: *mut u8) {
     if !block.is_null() {
-        meter::freed(ledger::find(block.addr(), None, Call::Free).or_abort().layout.size());
         // SAFETY: as the caller promises.
-        unsafe { without_layout::free(block) }
+        meter::freed(unsafe { super::retire(block.addr(), None, Call::Free) });
     }
 }
 
@@ -61,16 +60,20 @@ pub fn confirm(block: *mut u8, size: usize, align: Option<usize>) {
     find(layout_for(size, align).or(Some(Layout::new::<()>())));
 }
 
+/// Exactly the size that was asked for, since the guard comes next.
+///
 /// # Safety
 /// Any pointer will do. The plain function needs more.
 pub unsafe fn usable_size(block: *mut u8) -> usize {
-    without_layout::usable_size(block)
+    ledger::find(block.addr(), None, Call::Size).or_abort().layout.size()
 }
 
+/// Resizes a block and keeps its alignment. After null it is as it was.
+///
 /// # Safety
 /// As for `checked::free`.
 pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
-    let before = ledger::find(block.addr(), None, Call::Realloc).or_abort().layout.size();
+    let old = ledger::find(block.addr(), None, Call::Realloc).or_abort().layout;
     // SAFETY: as the caller promises.
-    meter::resized(unsafe { without_layout::reallocate(block, size, CONFIG) }, before, size)
+    meter::resized(unsafe { super::reallocate(block, old, size, CONFIG) }, old.size(), size)
 }

@@ -152,10 +152,7 @@ fn note_uncached(block: *mut u8, size: usize) -> *mut u8 {
     if !block.is_null() {
         census::count_allocated(size);
     }
-    sampler::allocated(block, size);
-    // A process's first sample calls for the helper, and may be its last miss.
-    helper::attend();
-    block
+    sampler::allocated(block, size)
 }
 
 /// Surrounds an allocation that no cache could serve with what such a call owes the heap.

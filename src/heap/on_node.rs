@@ -76,8 +76,7 @@ pub unsafe fn must_stay(block: usize) -> bool {
     #[inline(never)]
     unsafe fn look(block: usize) -> bool {
         // SAFETY: as the caller promises.
-        let site = unsafe { arena_of(block) }.map(|arena| arena.site);
-        site.is_some_and(|site| site.is_placed() && site != life::site())
+        unsafe { arena_of(block) }.is_some_and(|arena| arena.site.holds_against(life::site()))
     }
 
     // SAFETY: as the caller promises.

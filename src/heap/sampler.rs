@@ -7,7 +7,7 @@
 use super::sites::{Books, DEPTH, Moment, Sample, Site};
 use crate::cache::life;
 use crate::cache::sampling::{self, is_on};
-use crate::helper::chore;
+use crate::helper::{self, chore};
 use crate::policy::class::Class;
 use crate::process::settings::settings;
 use crate::spans::{Block, Client};
@@ -142,6 +142,8 @@ pub fn allocated(block: *mut u8, size: usize) -> *mut u8 {
         && let weight @ 1.. = sampling::weigh(size, interval())
     {
         record(block.addr(), size, weight);
+        // A process's first sample calls for the helper, and may be its last miss.
+        helper::attend();
     }
     block
 }

@@ -56,6 +56,11 @@ impl Site {
         matches!(self, Self::On(_) | Self::Interleaved)
     }
 
+    /// Whether a block that lies here stays when a thread that allocates at `other` resizes it.
+    pub fn holds_against(self, other: Self) -> bool {
+        self.is_placed() && self != other
+    }
+
     /// Whether each has a node, and not the same.
     pub fn is_far_from(self, other: Self) -> bool {
         self.node().zip(other.node()).is_some_and(|(one, other)| one != other)

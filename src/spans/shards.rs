@@ -9,7 +9,7 @@ use crate::pages::{ARENAS_MAX, Arena};
 use crate::policy::class::Class;
 use crate::process::permanent::{self, Link};
 use crate::process::settings::settings;
-use crate::sys::lock::{Hold, Lock};
+use crate::sys::lock::{Guard, Hold, Lock};
 use crate::sys::numa;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -58,14 +58,22 @@ unsafe fn founded<T: Sync + 'static>(
     link: &Link<T>,
     fill_in: impl FnOnce(&'static mut T) -> Option<&'static T>,
 ) -> Option<&'static T> {
-    link.get().or_else(|| {
-        let _guard = FOUNDING.lock();
-        if link.get().is_none() {
-            // SAFETY: as the caller promises.
-            link.set(fill_in(unsafe { permanent::zeroed() }?)?);
-        }
-        link.get()
-    })
+    // SAFETY: as the caller promises.
+    link.get().or_else(|| unsafe { found(FOUNDING.lock(), link, fill_in) })
+}
+
+/// # Safety
+/// As for [`founded`], and the guard is that of [`FOUNDING`].
+unsafe fn found<T: Sync + 'static>(
+    _guard: Guard<()>,
+    link: &Link<T>,
+    fill_in: impl FnOnce(&'static mut T) -> Option<&'static T>,
+) -> Option<&'static T> {
+    if link.get().is_none() {
+        // SAFETY: as the caller promises.
+        link.set(fill_in(unsafe { permanent::zeroed() }?)?);
+    }
+    link.get()
 }
 
 /// Shards with numbers in a row. The first few serve [`Client`]s.
@@ -209,12 +217,8 @@ impl Shards {
 
     /// Makes the box for remote frees that `link` is to lead to, unless that would mean waiting.
     pub(super) fn make_box(link: &Link<Mailbox>) -> Option<&'static Mailbox> {
-        let _guard = FOUNDING.try_lock()?;
-        if link.get().is_none() {
-            // SAFETY: zeroes are an empty box.
-            link.set(unsafe { permanent::zeroed() }?);
-        }
-        link.get()
+        // SAFETY: zeroes are an empty box.
+        unsafe { found(FOUNDING.try_lock()?, link, |new| Some(new)) }
     }
 }
 

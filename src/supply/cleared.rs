@@ -117,6 +117,9 @@ pub fn is_wanted() -> bool {
 
 /// Sees to one order, and says whether there was any. Only the helper calls this.
 pub fn fill_order() -> bool {
+    if !stock::is_dedicated() {
+        return false;
+    }
     let _stocking = stock::STOCKING.lock();
     let mut shelf = SHELF.lock();
     let order = shelf.places.iter_mut().find(|place| matches!(place, Place::Ordered { .. }));

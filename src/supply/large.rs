@@ -48,9 +48,7 @@ impl Requester {
             Large::Direct(direct) => direct.arena(),
         };
         let arena = placement::is_asked_for().then(arena).flatten();
-        arena
-            .filter(|it| it.site.is_placed() && it.site != self.arena.site)
-            .map_or(self, Self::bound_to)
+        arena.filter(|it| it.site.holds_against(self.arena.site)).map_or(self, Self::bound_to)
     }
 }
 

@@ -58,19 +58,26 @@ fn ram_from_nodes(root: &str) -> Option<Headroom> {
 /// up for a while the cache takes all that is left. So only what is known to be held counts as
 /// used: shared memory, and the most that this process has had.
 fn ram_from_sysinfo() -> Option<Headroom> {
-    // SAFETY: the structures hold only integers, for which zero is valid.
-    let (mut info, mut usage): (libc::sysinfo, libc::rusage) = unsafe { core::mem::zeroed() };
+    // SAFETY: the structure holds only integers, for which zero is valid.
+    let mut info: libc::sysinfo = unsafe { core::mem::zeroed() };
     // SAFETY: the pointer is to a live structure of the type that the call fills.
     unsafe { uninterrupted(libc::SYS_sysinfo, [(&raw mut info).expose_provenance()]) }.ok()?;
-    let arguments = [libc::RUSAGE_SELF as usize, (&raw mut usage).expose_provenance()];
-    // SAFETY: likewise.
-    unsafe { uninterrupted(libc::SYS_getrusage, arguments) }.ok()?;
     #[allow(clippy::useless_conversion, reason = "the counts have 32 bits on some targets")]
     let bytes = |count| addressable(u64::from(count).saturating_mul(info.mem_unit.into()));
     let limit = bytes(info.totalram);
     let held =
-        bytes(info.sharedram).saturating_add((usage.ru_maxrss as usize).saturating_mul(1024));
+        bytes(info.sharedram).saturating_add((usage()?.ru_maxrss as usize).saturating_mul(1024));
     Some(Headroom { limit, available: limit.saturating_sub(held).max(bytes(info.freeram)) })
+}
+
+/// The kernel's account of what the process has used.
+pub(super) fn usage() -> Option<libc::rusage> {
+    // SAFETY: the structure holds only integers, and is of the type that the call fills.
+    unsafe {
+        let mut usage: libc::rusage = core::mem::zeroed();
+        let arguments = [libc::RUSAGE_SELF as usize, (&raw mut usage).expose_provenance()];
+        uninterrupted(libc::SYS_getrusage, arguments).ok().map(|_| usage)
+    }
 }
 
 /// Whether the kernel charges writable mappings in full, touched or not (`vm.overcommit_memory=2`).

@@ -3,7 +3,7 @@
 use super::call::call;
 use super::file::{self, File};
 use super::memory::{self, Extent};
-use super::sandbox;
+use super::{headroom, sandbox};
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
@@ -96,16 +96,7 @@ pub fn anonymous_bytes() -> Option<usize> {
 
 /// How many page faults the process has taken that needed no reading from a disk.
 pub fn faults() -> Option<usize> {
-    // SAFETY: the structure is made of integers, and is what the kernel writes.
-    unsafe {
-        let mut usage: libc::rusage = core::mem::zeroed();
-        call(
-            libc::SYS_getrusage,
-            [libc::RUSAGE_SELF as usize, (&raw mut usage).expose_provenance()],
-        )
-        .ok()?;
-        Some(usage.ru_minflt as usize)
-    }
+    headroom::usage().map(|usage| usage.ru_minflt as usize)
 }
 
 #[cfg(test)]
