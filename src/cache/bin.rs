@@ -18,12 +18,16 @@ use core::ops::Range;
 const CHECKS_FREES: bool = cfg!(feature = "internal-capi");
 
 /// The high bits of `top` count pops, in the same addition that lowers the index in its low half.
-const COUNT_SHIFT: u32 = 22;
+const COUNT_SHIFT: u32 = 21;
 const POP: u32 = (1 << COUNT_SHIFT) - 1;
+const INDEX: u32 = 0xffff;
+
+/// The count carries into this bit, which a pop takes for a part of the index, far past any limit.
+const LAPPED: u32 = 1 << 31;
 
 /// One pop in this many fails although there may be blocks. That gives a thread that never misses
 /// a chance to notice that it has moved to another node.
-pub const LAP: u64 = 1 << (u32::BITS - COUNT_SHIFT);
+pub const LAP: u64 = (LAPPED >> COUNT_SHIFT) as u64;
 
 /// All zeroes is a closed bin with no room.
 #[derive(Default)]
@@ -47,7 +51,7 @@ pub struct Bin {
 
 #[inline(always)]
 fn index(top: u32) -> u32 {
-    top & 0xffff
+    top & INDEX
 }
 
 /// Marks a branch as unlikely.
@@ -68,26 +72,23 @@ impl Bin {
     /// A bin that is never opened has no such rules.
     #[inline(always)]
     pub unsafe fn pop(&self) -> Option<Block> {
-        let (top, lapped) = self.top.load(Relaxed).overflowing_add(POP);
+        let top = self.top.load(Relaxed).wrapping_add(POP);
         self.top.store(top, Release);
         light_fence();
-        if lapped || index(top) >= self.limit.load(Relaxed) {
+        let index = (top & (LAPPED | INDEX)) as usize;
+        if index >= self.limit.load(Relaxed) as usize {
             return None;
         }
         // SAFETY: the index is under the limit, and so within the stack, whose entry gives up its block.
-        Some(unsafe {
-            Block::from_address(
-                (*self.entries.load(Relaxed).add(index(top) as usize)).load(Relaxed),
-            )
-        })
+        Some(unsafe { Block::from_address((*self.entries.load(Relaxed).add(index)).load(Relaxed)) })
     }
 
     /// Undoes a pop that failed, and says whether it ended a lap.
     #[inline]
     pub fn retreat(&self) -> bool {
         let top = self.top.load(Relaxed).wrapping_add(1);
-        self.top.store(top, Release);
-        top >> COUNT_SHIFT == 0
+        self.top.store(top & !LAPPED, Release);
+        top & LAPPED != 0
     }
 
     /// Undoes a pop that failed, and its count too.

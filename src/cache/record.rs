@@ -6,7 +6,7 @@ use super::quota::Share;
 use super::slots::Slots;
 use super::stacks::{FIRST_ENTRIES, Stacks};
 use crate::pages::{Arena, Run};
-use crate::policy::bins::OUTBOUND_SIZE;
+use crate::policy::bins::{OUTBOUND_BYTES, OUTBOUND_SIZE};
 use crate::policy::class::Class;
 use crate::process::permanent::Link;
 use crate::process::placement::Wishes;
@@ -112,6 +112,12 @@ impl Cache {
     #[inline]
     pub fn outbound_bytes(&self) -> usize {
         self.posted.get().saturating_sub(self.delivered.get()) as usize
+    }
+
+    /// Whether the outbound bin has all the bytes that it may. Only the owner calls this.
+    #[inline]
+    pub fn is_outbound_heavy(&self) -> bool {
+        self.posted.get().wrapping_sub(self.delivered.get()) >= OUTBOUND_BYTES as u64
     }
 
     /// The bytes of the free blocks that it holds.

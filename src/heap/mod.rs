@@ -44,7 +44,8 @@ use crate::policy::class::Class;
 use crate::report::Error;
 use crate::spans::{Block, PRISTINE_MIN};
 use crate::supply::large::{self, Large, Requester};
-use crate::supply::{Level, evidence, reclaim, resize, small, writers};
+use crate::supply::small::{self, Declined};
+use crate::supply::{Level, evidence, reclaim, resize, writers};
 use crate::sys::memory::{Extent, pointer};
 use crate::sys::pagemap::Pagemap;
 use crate::sys::topology::Topology;
@@ -231,7 +232,7 @@ pub unsafe fn free(block: *mut u8, layout: Layout) {
 }
 
 /// # Safety
-/// As for [`small::put`].
+/// The block is of `class`.
 #[inline(always)]
 unsafe fn free_small(block: Block, class: Class) {
     let shard = block.shard();
@@ -243,9 +244,12 @@ unsafe fn free_small(block: Block, class: Class) {
 #[inline(always)]
 unsafe fn free_small_of(block: Block, class: Class, shard: u16) {
     #[inline(never)]
-    fn foreign(block: Block) {
-        let kept = sampler::free_small(block).or_else(small::put_foreign);
-        kept.unwrap_or_else(flush);
+    unsafe fn foreign(block: Block, class: Class, shard: u16) {
+        if sampler::may_have(shard) {
+            return sampler::free_small(block);
+        }
+        // SAFETY: as the caller promises.
+        unsafe { small::put_foreign(block, class, shard) }.unwrap_or_else(flush);
     }
 
     #[cold]
@@ -257,9 +261,10 @@ unsafe fn free_small_of(block: Block, class: Class, shard: u16) {
 
     // SAFETY: as the caller promises.
     unsafe {
-        if let Err(block) = small::put(block, class, shard) {
-            rarely();
-            foreign(block);
+        match small::put(block, class, shard) {
+            Ok(()) => {}
+            Err(Declined::Foreign(block)) => foreign(block, class, shard),
+            Err(Declined::NoRoom(block)) => flush(block),
         }
     }
 }

@@ -116,22 +116,18 @@ pub fn take_turn(class: Class) -> Option<Found> {
     if is_on() { take(class) } else { None }
 }
 
-/// Frees a small block if it may be a sampled one, as any from a named node may.
+/// Whether a block of this shard may be a sampled one, as any from a named node may.
 #[inline(always)]
-pub fn free_small(block: Block) -> Result<(), Block> {
-    #[cold]
-    #[inline(never)]
-    fn free(block: Block) {
-        freeing(block.address());
-        small::free_direct(block);
-    }
+pub fn may_have(shard: u16) -> bool {
+    Client::Sampler.has(shard) || Client::Bound.has(shard)
+}
 
-    let shard = block.shard();
-    if !Client::Sampler.has(shard) && !Client::Bound.has(shard) {
-        return Err(block);
-    }
-    free(block);
-    Ok(())
+/// Frees such a block.
+#[cold]
+#[inline(never)]
+pub fn free_small(block: Block) {
+    freeing(block.address());
+    small::free_direct(block);
 }
 
 /// Samples a new block that came from no cache, if its turn has come. It may be null.

@@ -1,12 +1,12 @@
 //! Small blocks: hits in a thread's bins, and the refills and flushes that follow a miss.
 
 use super::obtain::{Reach, obtain};
-use crate::cache::bin::{Bin, LAP};
+use crate::cache::bin::{Bin, LAP, rarely};
 use crate::cache::{Cache, Guarded, life, quota};
 use crate::pages::{Arena, Run};
 use crate::policy::bins::{
-    BORROWING_MIN, LENDERS, Miss, OUTBOUND_BYTES, OUTBOUND_SIZE_MAX, assured_capacity, flush_batch,
-    next_capacity, refill_batch, room_after_flush,
+    BORROWING_MIN, LENDERS, Miss, OUTBOUND_SIZE_MAX, assured_capacity, flush_batch, next_capacity,
+    refill_batch, room_after_flush,
 };
 use crate::policy::class::Class;
 use crate::process::helper_state::HELPER;
@@ -64,28 +64,38 @@ pub unsafe fn withdraw(class: Class) {
     }
 }
 
+/// A block that [`put`] has not taken.
+pub enum Declined {
+    Foreign(Block),
+    NoRoom(Block),
+}
+
 /// Puts a block in this thread's bin, if it is of the thread's own `shard` and there is room.
 ///
 /// # Safety
 /// The block is of `class`.
 #[inline(always)]
-pub unsafe fn put(block: Block, class: Class, shard: u16) -> Result<(), Block> {
+pub unsafe fn put(block: Block, class: Class, shard: u16) -> Result<(), Declined> {
     let cache = life::current();
     if shard != cache.owner.load(Relaxed) {
-        return Err(block);
+        rarely();
+        return Err(Declined::Foreign(block));
     }
     // SAFETY: the bin is this thread's.
-    unsafe { cache.bin(class).push(block) }
+    unsafe { cache.bin(class).push(block) }.map_err(Declined::NoRoom)
 }
 
-/// Puts another shard's block where it belongs in this thread's cache, if there is room.
-#[inline]
-pub fn put_foreign(block: Block) -> Result<(), Block> {
-    let (cache, (class, shard)) = (life::current(), block.class_and_shard());
+/// Puts a block of another `shard` where it belongs in this thread's cache, if there is room.
+///
+/// # Safety
+/// The block is of `class`.
+#[inline(always)]
+pub unsafe fn put_foreign(block: Block, class: Class, shard: u16) -> Result<(), Block> {
+    let cache = life::current();
     // SAFETY: the cache is this thread's. Each arm has its own copy, with no test for the kind.
     unsafe {
         match destination(cache, shard, class) {
-            Some((_, None)) if cache.outbound_bytes() >= OUTBOUND_BYTES => Err(block),
+            Some((_, None)) if cache.is_outbound_heavy() => Err(block),
             Some((bin, None)) => push(cache, bin, None, block, class),
             Some((bin, Some(_))) => bin.push(block),
             None => Err(block),
@@ -93,15 +103,15 @@ pub fn put_foreign(block: Block) -> Result<(), Block> {
     }
 }
 
-/// The bin for a freed block, and that bin's class. Larger blocks share no cache lines, so those of
+/// The bin for a block of another shard, and that bin's class. Larger blocks share no cache lines, so those of
 /// the same node are reused here. Those of another go home at once, and have no bin.
 #[inline]
 fn destination(cache: &Cache, owner: u16, class: Class) -> Option<(&Bin, Option<Class>)> {
-    let ours = cache.owner.load(Relaxed);
-    if owner != ours && class.size() <= OUTBOUND_SIZE_MAX {
+    if class.size() <= OUTBOUND_SIZE_MAX {
         return Some((&cache.outbound, None));
     }
-    (Shards::arena_of(owner) == Shards::arena_of(ours)).then(|| (cache.bin(class), Some(class)))
+    let is_near = Shards::arena_of(owner) == Shards::arena_of(cache.owner.load(Relaxed));
+    is_near.then(|| (cache.bin(class), Some(class)))
 }
 
 /// # Safety
@@ -218,10 +228,13 @@ unsafe fn adjust(cache: &Cache, guarded: &mut Guarded, bin: &Bin, kind: Option<C
 pub fn flush(block: Block) {
     let (class, shard) = block.class_and_shard();
     let Some(cache) = life::for_freeing() else { return free_direct(block) };
-    let Some((bin, kind)) = destination(cache, shard, class) else { return free_direct(block) };
+    let own = (shard == cache.owner.load(Relaxed)).then(|| (cache.bin(class), Some(class)));
+    let Some((bin, kind)) = own.or_else(|| destination(cache, shard, class)) else {
+        return free_direct(block);
+    };
     // SAFETY: the cache is this thread's, and the bin is reopened under its lock.
     let kept = with_bin(cache, bin, |guarded| unsafe {
-        let is_heavy = kind.is_none() && cache.outbound_bytes() >= OUTBOUND_BYTES;
+        let is_heavy = kind.is_none() && cache.is_outbound_heavy();
         if bin.len() >= bin.capacity() && !is_heavy {
             adjust(cache, guarded, bin, kind, Miss::Full);
         }
