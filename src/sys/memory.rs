@@ -149,6 +149,17 @@ pub fn reserve_aligned(len: usize, align: usize) -> Result<Extent, Errno> {
     Ok(kept)
 }
 
+/// Makes the function that this is inlined into start on a cache line. Where the linker happens to put
+/// a fast path otherwise decides a tenth of its time.
+#[inline(always)]
+pub fn align_code() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it raises the alignment of the function's section, and adds a `nop` at most.
+    unsafe {
+        core::arch::asm!(".p2align 6, , 1", options(nomem, nostack, preserves_flags));
+    }
+}
+
 /// Starts to bring the line at `address` into the CPU's caches.
 #[inline(always)]
 pub fn prefetch(#[allow(unused_variables, reason = "on other processors")] address: usize) {

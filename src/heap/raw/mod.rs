@@ -14,6 +14,7 @@ use crate::policy::class::{Class, TINY_MAX};
 use crate::policy::units::KIB;
 use crate::spans::Block;
 use crate::supply::{large, small};
+use crate::sys::memory::align_code;
 use core::alloc::Layout;
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -75,6 +76,7 @@ pub fn allocate_or(size: usize, otherwise: impl FnOnce(usize) -> *mut u8) -> *mu
         if block.is_null() { otherwise(size) } else { block }
     }
 
+    align_code();
     let Some((class, usable)) = tiny_class(size) else { return beyond_tiny(size, otherwise) };
     // SAFETY: a miss is followed by its refill.
     unsafe {
@@ -196,6 +198,7 @@ pub unsafe fn free(block: *mut u8) {
         }
     }
 
+    align_code();
     let address = block.addr();
     // SAFETY: as the caller promises.
     unsafe {
