@@ -46,7 +46,7 @@ use crate::spans::{Block, PRISTINE_MIN};
 use crate::supply::large::{self, Large, Requester};
 use crate::supply::small::{self, Declined};
 use crate::supply::{Level, evidence, reclaim, resize, writers};
-use crate::sys::memory::{Extent, pointer};
+use crate::sys::memory::{Extent, align_code, pointer};
 use crate::sys::pagemap::Pagemap;
 use crate::sys::topology::Topology;
 use crate::sys::{numa, sandbox, whereabouts};
@@ -87,6 +87,7 @@ pub fn allocate_metered(layout: Layout, config: &Config) -> *mut u8 {
         meter::allocated(unsafe { refill(class, config) }, size)
     }
 
+    align_code();
     let Some(class) = Class::of_tiny(layout) else {
         rarely();
         return beyond_tiny(layout, config);
@@ -219,6 +220,7 @@ pub unsafe fn free(block: *mut u8, layout: Layout) {
         }
     }
 
+    align_code();
     // SAFETY: as the caller promises, and a tiny layout gives the same class as it did then.
     unsafe {
         match Class::of_tiny(layout) {
