@@ -17,6 +17,10 @@ const BLOCKS_IN_DOUBT: usize = 4;
 /// A look takes microseconds, a small share of the time to write this much.
 const BETWEEN_LOOKS: usize = MIB;
 
+/// A thread that asks for more has had its chance to write what it was given. Another's asking says far
+/// less: it may go through many reused blocks while the first faults in one.
+const TAKERS_LOOK: usize = 8;
+
 /// Reused memory costs nothing new, but would have gone back if the band were known to be thin. So
 /// it is sampled after this much, and then each time that the total is so many times as much.
 const FIRST_REUSE_SAMPLE: usize = 32 * MIB;
@@ -32,7 +36,9 @@ pub struct Sample {
     /// Its blocks are large and nothing speaks against the band, so the first to be filled decides.
     pub one_suffices: bool,
     is_complete: bool,
-    /// How often it has been looked at in vain, and the bytes that are to pass before the next time.
+    /// The thread that was given its first part.
+    taker: u32,
+    /// The weight of the looks at it that were in vain, and the bytes that are to pass before the next time.
     looks: usize,
     wait: usize,
 }
@@ -44,6 +50,7 @@ impl Sample {
         stands_for: None,
         one_suffices: false,
         is_complete: false,
+        taker: 0,
         looks: 0,
         wait: 0,
     };
@@ -85,11 +92,11 @@ impl Habit {
     }
 
     /// Adds a block on small, untouched pages to the sample, if that has room.
-    pub fn offer(&mut self, block: Range<usize>) {
+    pub fn offer(&mut self, block: Range<usize>, taker: u32) {
         let sample = &mut self.sample;
         let stands_alone = !self.is_thin && block.len() >= HUGE_PAGE;
         if sample.count == 0 {
-            sample.one_suffices = stands_alone;
+            (sample.one_suffices, sample.taker) = (stands_alone, taker);
         }
         if sample.is_open() && (stands_alone || !sample.one_suffices) {
             sample.parts[sample.count] = block;
@@ -105,9 +112,9 @@ impl Habit {
     }
 
     /// Makes a window the sample. The heap as a whole owes `heap_owes`.
-    pub fn watch(&mut self, window: Range<usize>, heap_owes: usize) {
+    pub fn watch(&mut self, window: Range<usize>, heap_owes: usize, taker: u32) {
         let stands_for = Some([self.credit.owed, heap_owes]);
-        self.sample = Sample { count: 1, stands_for, is_complete: true, ..Sample::EMPTY };
+        self.sample = Sample { count: 1, stands_for, taker, is_complete: true, ..Sample::EMPTY };
         self.sample.parts[0] = window;
     }
 
@@ -135,17 +142,24 @@ impl Habit {
         })
     }
 
-    /// Takes the result of a look at `seen`, and returns the verdict if there is one. The blocks may
-    /// still be on their way to being written, so it takes more than `patience` looks to be thin.
-    pub fn judge(&mut self, seen: &Sample, is_dense: bool, patience: usize) -> Option<bool> {
+    /// Takes the result of a look at `seen` by the thread `asker`, and returns the verdict if there is one.
+    /// The blocks may still be on their way to being written, so it takes more than `patience` looks
+    /// to be thin.
+    pub fn judge(
+        &mut self,
+        seen: &Sample,
+        is_dense: bool,
+        asker: u32,
+        patience: usize,
+    ) -> Option<bool> {
         if !self.sample.is_complete || self.sample.parts[0] != seen.parts[0] {
             return None;
         }
-        self.sample.looks += 1;
+        self.sample.looks += if asker == seen.taker { TAKERS_LOOK } else { 1 };
         match (is_dense, seen.stands_for) {
             (true, Some([owed, _])) => self.credit.confirm(seen.bytes(), owed),
             (true, None) => self.credit.confirm(seen.bytes(), usize::MAX),
-            (false, _) if self.sample.looks > patience => self.credit = Credit::NONE,
+            (false, _) if self.sample.looks > patience * TAKERS_LOOK => self.credit = Credit::NONE,
             (false, _) => return None,
         }
         (self.is_thin, self.sample) = (!is_dense, Sample::EMPTY);
@@ -159,31 +173,38 @@ mod tests {
 
     fn look(habit: &mut Habit, is_dense: bool) -> Option<bool> {
         let sample = habit.due(8 * MIB)?;
-        habit.judge(&sample, is_dense, 2)
+        habit.judge(&sample, is_dense, 1, 2)
     }
 
     #[test]
     fn one_chunk_opens_credit_but_a_thin_band_needs_four() {
         let mut habit = Habit::UNKNOWN;
-        habit.offer(0..8 * MIB);
+        habit.offer(0..8 * MIB, 1);
         assert_eq!(look(&mut habit, true), Some(true));
         assert!(habit.credit.left() >= 8 * MIB);
 
-        habit.watch(0..4096, 0);
+        habit.watch(0..4096, 0, 1);
         assert_eq!([(); 3].map(|()| look(&mut habit, false)), [None, None, Some(false)]);
         assert_eq!(habit.credit.left(), 0);
 
-        let verdicts = [(); 4].map(|()| (habit.offer(0..8 * MIB), look(&mut habit, true)).1);
+        let verdicts = [(); 4].map(|()| (habit.offer(0..8 * MIB, 1), look(&mut habit, true)).1);
         assert_eq!(verdicts, [None, None, None, Some(true)]);
+    }
+
+    #[test]
+    fn other_threads_have_more_patience_than_the_one_with_the_sample() {
+        let mut habit = Habit::UNKNOWN;
+        habit.offer(0..8 * MIB, 7);
+        assert_eq!((1..100).find(|_| look(&mut habit, false).is_some()), Some(17));
     }
 
     #[test]
     fn a_late_look_at_an_earlier_sample_decides_nothing() {
         let mut habit = Habit::UNKNOWN;
-        habit.offer(0..8 * MIB);
+        habit.offer(0..8 * MIB, 1);
         let earlier = habit.due(MIB).unwrap();
-        habit.watch(MIB..MIB + 4096, 0);
-        assert_eq!(habit.judge(&earlier, true, 2), None);
+        habit.watch(MIB..MIB + 4096, 0, 1);
+        assert_eq!(habit.judge(&earlier, true, 1, 2), None);
         assert!(!habit.credit.is_open());
     }
 }

@@ -18,10 +18,10 @@ use crate::process::placement::Site;
 use crate::process::settings::settings;
 use crate::process::{budget, fallback, huge_pages};
 use crate::report::Fallback;
-use crate::sys::clock;
 use crate::sys::lock::Lock;
 use crate::sys::memory::Extent;
 use crate::sys::pagemap::Pagemap;
+use crate::sys::{clock, sync};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
 
@@ -151,7 +151,7 @@ impl Evidence {
 #[inline]
 pub(super) fn review(want: &Want) {
     #[cold]
-    fn look(band: Band, sample: &Sample) {
+    fn look(band: Band, sample: &Sample, asker: u32) {
         let pagemap = open_pagemap(band);
         let mut parts = sample.parts().iter().map(|part| Extent::between(part.start, part.end));
         let all = parts.clone();
@@ -166,7 +166,7 @@ pub(super) fn review(want: &Want) {
         // Each other thread may ask twice before the one with the sample has written it.
         let patience = 1 + 2 * quota::threads().min(64);
         let mut evidence = EVIDENCE.lock();
-        let verdict = evidence.habits[band.index()].judge(sample, is_dense, patience);
+        let verdict = evidence.habits[band.index()].judge(sample, is_dense, asker, patience);
         match (verdict, sample.stands_for) {
             (Some(true), owed) => {
                 evidence.heap.confirm(sample.bytes(), owed.map_or(usize::MAX, |[_, heap]| heap))
@@ -191,9 +191,17 @@ pub(super) fn review(want: &Want) {
         }
     }
 
-    if has(want.band, AWAITS_VERDICT) {
-        let due = EVIDENCE.lock().habits[want.band.index()].due(want.bytes);
-        due.inspect(|sample| look(want.band, sample));
+    let look_if_due = |band: Band, asker| {
+        if has(band, AWAITS_VERDICT) {
+            let due = EVIDENCE.lock().habits[band.index()].due(want.bytes);
+            due.inspect(|sample| look(band, sample, asker));
+        }
+    };
+    look_if_due(want.band, sync::this_thread());
+    // What the heap owes may be for bands that seldom ask.
+    if has(want.band, DENSE) && HEAP_CREDIT.load(Relaxed) < want.bytes {
+        let others = Band::all().filter(|&band| band != want.band && has(band, DENSE));
+        others.for_each(|band| look_if_due(band, 0));
     }
 }
 
@@ -261,7 +269,7 @@ pub(super) fn note(want: &Want, Taken { run, source, patched }: &Taken) {
     match *source {
         Source::Thin(bytes) if bytes >= want.bytes && !has(band, HAS_ITS_BLOCKS) => {
             let (mut evidence, start) = (EVIDENCE.lock(), run.extent().start);
-            evidence.habits[band.index()].offer(start..start + want.bytes);
+            evidence.habits[band.index()].offer(start..start + want.bytes, sync::this_thread());
             evidence.publish(band);
         }
         Source::Bet(bytes) => sample_if(want, run, bytes.min(want.bytes), |habit, heap| {
@@ -294,7 +302,7 @@ fn sample_if(
     let window = (is_due(habit, heap) && !habit.awaits_verdict() && usable.len > 0).then(|| {
         let window = Extent::new(usable.start + spread(*windows, usable.len / len) * len, len);
         *windows += 1;
-        habit.watch(window.start..window.end(), heap.owed);
+        habit.watch(window.start..window.end(), heap.owed, sync::this_thread());
         window
     });
     guard.publish(band);

@@ -10,7 +10,7 @@ use crate::pages::region::Kind;
 use crate::pages::want::{Purpose, Source, Taken, Want};
 use crate::pages::{Arena, Run, contents};
 use crate::policy::backing::Backing;
-use crate::policy::units::{CHUNK_MAX, MIB, PAGE};
+use crate::policy::units::{CHUNK_MAX, MIB, PAGE, SMALL_MAX};
 use crate::process::budget::{self, Shortage};
 use crate::process::settings::{self, settings};
 use crate::spans::{Shard, Shards};
@@ -214,7 +214,9 @@ fn grow_in(arena: &'static Arena, want: &Want) -> Result<Taken, Shortage> {
     let elsewhere = arena.regions().filter(|region| !spared.has(region)).map(|region| {
         region.totals.idle.load(Relaxed).saturating_sub(region.totals.stock.load(Relaxed)) * PAGE
     });
-    if elsewhere.sum::<usize>() > 8 * MIB + budget::negligible() {
+    // Blocks of many sizes leave an eighth idle between them in any case, and soon use it again.
+    let share = if bytes > SMALL_MAX { budget::charged() / 8 } else { budget::negligible() };
+    if elsewhere.sum::<usize>() > 8 * MIB + share {
         reclaim(Level::Beside(arena, spared), bytes);
     }
     match arena.grow(want, backing) {
