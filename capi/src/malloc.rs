@@ -138,6 +138,7 @@ fn aligned(align: usize, size: usize) -> *mut u8 {
 
 /// # Safety
 /// As for `realloc`.
+#[inline(always)]
 unsafe fn resize(block: *mut u8, size: usize) -> *mut u8 {
     if block.is_null() {
         return blocks::allocate_or(size, |_| null_with(ENOMEM));
@@ -148,6 +149,6 @@ unsafe fn resize(block: *mut u8, size: usize) -> *mut u8 {
             blocks::free(block);
             return null_mut();
         }
-        or_enomem(blocks::reallocate(block, size))
+        blocks::reallocate_or(block, size, |_| null_with(ENOMEM))
     }
 }

@@ -68,12 +68,17 @@ pub unsafe fn usable_size(block: *mut u8) -> usize {
     ledger::find(block.addr(), None, Call::Size).or_abort().layout.size()
 }
 
-/// Resizes a block and keeps its alignment. After null it is as it was.
+/// Resizes a block and keeps its alignment. After a failure it is as it was.
 ///
 /// # Safety
 /// As for `checked::free`.
-pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
+pub unsafe fn reallocate_or(
+    block: *mut u8,
+    size: usize,
+    otherwise: impl FnOnce(usize) -> *mut u8,
+) -> *mut u8 {
     let old = ledger::find(block.addr(), None, Call::Realloc).or_abort().layout;
     // SAFETY: as the caller promises.
-    meter::resized(unsafe { super::reallocate(block, old, size, CONFIG) }, old.size(), size)
+    let resized = unsafe { super::reallocate(block, old, size, CONFIG) };
+    if resized.is_null() { otherwise(size) } else { meter::resized(resized, old.size(), size) }
 }

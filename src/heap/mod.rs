@@ -41,6 +41,7 @@ use crate::cache::life;
 use crate::helper;
 use crate::options::Config;
 use crate::policy::class::Class;
+use crate::process::placement;
 use crate::report::Error;
 use crate::spans::{Block, PRISTINE_MIN};
 use crate::supply::large::{self, Large, Requester};
@@ -287,9 +288,50 @@ unsafe fn free_run(block: usize, layout: Layout) {
 /// The heap allocated it with `old`, and `size` is valid with that alignment.
 #[inline]
 pub unsafe fn reallocate(block: *mut u8, old: Layout, size: usize, config: &Config) -> *mut u8 {
-    // SAFETY: as the caller promises. The copy is between two blocks at least that long.
+    // SAFETY: as the caller promises. Each block is as long as its class says.
     unsafe {
         let new = Layout::from_size_align_unchecked(size, old.align());
+        match (Class::of_tiny(old), Class::of_tiny(new)) {
+            (Some(from), Some(to)) if from == to => pointer(block.addr()),
+            (Some(from), Some(to)) if !placement::is_asked_for() => {
+                let moved = allocate_small(to, config);
+                if !moved.is_null() {
+                    copy_small(block.addr(), moved.addr(), from.size().min(to.size()));
+                    free_small(Block::from_address(block.addr()), from);
+                }
+                moved
+            }
+            _ => reallocate_any(block, old, new, config),
+        }
+    }
+}
+
+/// Copies the first `bytes` of one small block to another. For the shortest, `memcpy` has masked stores,
+/// and a load that soon follows has to wait for them.
+///
+/// # Safety
+/// The blocks are the caller's, distinct, and that long, which is 8 at least.
+#[inline(always)]
+unsafe fn copy_small(from: usize, to: usize, bytes: usize) {
+    // SAFETY: as the caller promises, and each part lies within `bytes`.
+    let copy = |offset: usize, len| unsafe {
+        pointer::<u8>(to + offset).copy_from_nonoverlapping(pointer(from + offset), len);
+    };
+    let both_ends = |len| (copy(0, len), copy(bytes - len, len)).0;
+    match bytes {
+        ..16 => both_ends(8),
+        16..=32 => both_ends(16),
+        33..=64 => both_ends(32),
+        _ => copy(0, bytes),
+    }
+}
+
+/// # Safety
+/// As for [`reallocate`].
+#[inline(never)]
+unsafe fn reallocate_any(block: *mut u8, old: Layout, new: Layout, config: &Config) -> *mut u8 {
+    // SAFETY: as the caller promises. The copy is between two blocks at least that long.
+    unsafe {
         let moved = match (Class::of(old), Class::of(new)) {
             (Some(from), Some(to)) if from == to => return pointer(block.addr()),
             (None, None) => return resize_large(block.addr(), old, new, config),
@@ -298,7 +340,7 @@ pub unsafe fn reallocate(block: *mut u8, old: Layout, size: usize, config: &Conf
             (Some(_), None) => outgrow(new, config),
         };
         if !moved.is_null() {
-            moved.copy_from_nonoverlapping(block, old.size().min(size));
+            moved.copy_from_nonoverlapping(block, old.size().min(new.size()));
             free(block, old);
         }
         moved

@@ -11,7 +11,8 @@ use crate::options::Config;
 use crate::pages::tag::Tag;
 use crate::pages::zone::Zone;
 use crate::policy::class::{Class, TINY_MAX};
-use crate::policy::units::KIB;
+use crate::policy::units::{KIB, SMALL_MAX};
+use crate::process::placement;
 use crate::spans::Block;
 use crate::supply::{large, small};
 use crate::sys::memory::align_code;
@@ -224,23 +225,58 @@ pub unsafe fn usable_size(block: *mut u8) -> usize {
     unsafe { Kind::of(block.addr()) }.size()
 }
 
-/// Resizes a block, keeping no more than the usual alignment. After null it is as it was.
+/// Resizes a block, keeping no more than the usual alignment. After a failure it is as it was, and the
+/// result is as for [`allocate_or`].
 ///
 /// # Safety
 /// It came from this module and is in use.
 #[inline(always)]
-pub unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
+pub unsafe fn reallocate_or(
+    block: *mut u8,
+    size: usize,
+    otherwise: impl FnOnce(usize) -> *mut u8,
+) -> *mut u8 {
+    #[inline(never)]
+    unsafe fn grow(
+        block: *mut u8,
+        size: usize,
+        (class, shard): (Class, u16),
+        otherwise: impl FnOnce(usize) -> *mut u8,
+    ) -> *mut u8 {
+        let usable = class.size();
+        let moved = allocate_or(with_headroom(usable, size), otherwise);
+        if !moved.is_null() {
+            // SAFETY: as below, and the new block is longer.
+            unsafe {
+                super::copy_small(block.addr(), moved.addr(), usable);
+                Plain { class, size: usable, shard }.free(block.addr());
+            }
+        }
+        moved
+    }
+
+    #[inline(never)]
+    unsafe fn any(
+        block: *mut u8,
+        size: usize,
+        otherwise: impl FnOnce(usize) -> *mut u8,
+    ) -> *mut u8 {
+        // SAFETY: as below.
+        let resized = unsafe { reallocate(block, size) };
+        if resized.is_null() { otherwise(size) } else { resized }
+    }
+
+    align_code();
     // SAFETY: as the caller promises.
     unsafe {
         match Plain::at(block.addr()) {
             Some(plain) if suits(plain.size, size) => block,
             Some(plain)
-                if (plain.size..TINY_MAX / 5 * 4).contains(&size)
-                    && !on_node::must_stay(block.addr()) =>
+                if (plain.size..SMALL_MAX).contains(&size) && !placement::is_asked_for() =>
             {
-                grow_tiny(block, plain, size)
+                grow(block, size, (plain.class, plain.shard), otherwise)
             }
-            _ => reallocate_any(block, size),
+            _ => any(block, size, otherwise),
         }
     }
 }
@@ -251,27 +287,17 @@ fn suits(usable: usize, size: usize) -> bool {
     size <= usable && usable < 2 * size.max(ALIGN)
 }
 
-/// A tiny block that grows is likely to do so again, and gets at least a quarter more than it had.
-///
-/// # Safety
-/// The block is the caller's, is that one, and is shorter than `size`.
+/// A block that grows to `size` is likely to do so again. It gets at least a quarter more than it had, or
+/// a kibibyte if that is less.
 #[inline(always)]
-unsafe fn grow_tiny(block: *mut u8, plain: Plain, size: usize) -> *mut u8 {
-    let moved = allocate_or(size.max(plain.size + plain.size / 4), |_| null_mut());
-    if !moved.is_null() {
-        // SAFETY: as the caller promises, and the new block is longer.
-        unsafe {
-            moved.copy_from_nonoverlapping(block, plain.size);
-            plain.free(block.addr());
-        }
-    }
-    moved
+fn with_headroom(usable: usize, size: usize) -> usize {
+    size.max(usable + (usable / 4).min(KIB))
 }
 
 /// # Safety
-/// As for [`reallocate`].
-#[inline(never)]
-unsafe fn reallocate_any(block: *mut u8, size: usize) -> *mut u8 {
+/// As for [`reallocate_or`].
+#[inline(always)]
+unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
     let Some(new) = layout_for(size, ALIGN) else {
         return null_mut();
     };
