@@ -233,18 +233,25 @@ impl Span {
         if offset >= bytes {
             stderr::invalid_pointer(start.wrapping_add(offset));
         }
-        loop {
-            let number = (offset * reciprocal) >> 32;
-            let (word, bit) = (self.word(number / 64), 1 << (number % 64));
-            debug_assert_eq!(number * self.size(), offset, "not the start of a block");
-            if cfg!(any(debug_assertions, feature = "internal-capi")) && word.get() & bit != 0 {
-                stderr::double_free(start + offset);
-            }
-            word.set(word.get() | bit);
-            words |= 1_u64.wrapping_shl((number / 64) as u32);
-            match batch.pop_if(|address| address.wrapping_sub(start) < bytes) {
-                Some(next) => (offset, count) = (next.into_address() - start, count + 1),
-                None => break,
+        let mut number = (offset * reciprocal) >> 32;
+        'words: loop {
+            // Neighbours tend to come together, so a word stays in a register while they do.
+            let index = number / 64;
+            let (word, mut free) = (self.word(index), self.word(index).get());
+            words |= 1_u64.wrapping_shl(index as u32);
+            while number / 64 == index {
+                debug_assert_eq!(number * self.size(), offset, "not the start of a block");
+                let bit = 1 << (number % 64);
+                if cfg!(any(debug_assertions, feature = "internal-capi")) && free & bit != 0 {
+                    stderr::double_free(start + number * self.size());
+                }
+                free |= bit;
+                word.set(free);
+                let Some(next) = batch.pop_if(|address| address.wrapping_sub(start) < bytes) else {
+                    break 'words;
+                };
+                (offset, count) = (next.into_address() - start, count + 1);
+                number = (offset * reciprocal) >> 32;
             }
         }
         self.words.set(words);
