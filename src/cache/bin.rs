@@ -47,6 +47,8 @@ pub struct Bin {
     swept: AtomicU16,
     /// `top` as the last sweep saw it.
     seen: AtomicU32,
+    /// The count of pops at the latest overflow, plus one.
+    overflowed_at: AtomicU16,
 }
 
 #[inline(always)]
@@ -72,7 +74,24 @@ impl Bin {
     /// A bin that is never opened has no such rules.
     #[inline(always)]
     pub unsafe fn pop(&self) -> Option<Block> {
-        let top = self.top.load(Relaxed).wrapping_add(POP);
+        // SAFETY: as the caller promises.
+        unsafe { self.pop_by(POP) }
+    }
+
+    /// Does after all a pop that failed only because it ended a lap, and has been counted.
+    ///
+    /// # Safety
+    /// As for [`Self::pop`], but this retreats by itself.
+    #[inline]
+    pub unsafe fn pop_again(&self) -> Option<Block> {
+        // SAFETY: as the caller promises.
+        (self.len() > 0)
+            .then(|| unsafe { self.pop_by(u32::MAX) }.or_else(|| (self.retreat(), None).1))?
+    }
+
+    #[inline(always)]
+    unsafe fn pop_by(&self, step: u32) -> Option<Block> {
+        let top = self.top.load(Relaxed).wrapping_add(step);
         self.top.store(top, Release);
         light_fence();
         let index = (top & (LAPPED | INDEX)) as usize;
@@ -222,7 +241,7 @@ impl Bin {
     /// Opens the bin with what a sweep has left in it.
     ///
     /// # Safety
-    /// The caller is the owner and holds the lock. The same goes for the next four functions, which
+    /// The caller is the owner and holds the lock. The same goes for the next five functions, which
     /// are for a bin that has been reopened under that lock.
     #[inline]
     pub unsafe fn reopen(&self) {
@@ -282,6 +301,27 @@ impl Bin {
             receive(Batch::full(&self.stack()[..count]));
             self.keep(count..len);
         }
+    }
+
+    /// Hands up to `count` of the newest blocks to `receive`, which moves no others.
+    ///
+    /// # Safety
+    /// As for [`Self::reopen`].
+    #[inline]
+    pub unsafe fn skim(&self, count: usize, receive: impl FnOnce(Batch)) {
+        let kept = self.height().saturating_sub(count);
+        // SAFETY: as in `shed`.
+        unsafe {
+            receive(Batch::full(&self.stack()[kept..self.height()]));
+            self.keep(0..kept);
+        }
+    }
+
+    /// Notes an overflow, and says whether there seems to have been no pop since the one before.
+    pub fn is_flooded(&self) -> bool {
+        let (before, now) = (self.overflowed_at.load(Relaxed), self.pops() as u16 + 1);
+        self.overflowed_at.store(now, Relaxed);
+        before == now
     }
 
     /// Moves to the stack that follows the first of `entries`, or to none.

@@ -61,53 +61,79 @@ fn or_refused(block: Option<usize>, size: usize) -> *mut u8 {
 
 /// Allocates a block. `config` is used if this is the first call.
 #[inline(always)]
+#[cfg(any(test, feature = "checked", feature = "internal-capi"))]
 pub fn allocate(layout: Layout, config: &Config) -> *mut u8 {
-    if let Some(class) = Class::of(layout) {
-        return allocate_small(small::best_stocked(class, layout.align()), config);
-    }
-    match large::take_nearby(layout) {
-        Some(chunk) => pointer(chunk.into_address()),
-        None => allocate_run(layout, false, config),
-    }
+    allocate_any(layout, config, |block, _| pointer(block))
 }
 
-/// The same, and counts it for the thread. Each branch does so by itself, which spares a hit the test
-/// for null and the stack frame.
+/// The same, and counts it for the thread.
 #[inline(always)]
 #[cfg(not(feature = "checked"))]
 pub fn allocate_metered(layout: Layout, config: &Config) -> *mut u8 {
     #[inline]
     fn beyond_tiny(layout: Layout, config: &Config) -> *mut u8 {
-        meter::allocated(allocate(layout, config), layout.size())
-    }
-
-    #[cold]
-    #[inline(never)]
-    unsafe fn missed(size: usize, class: Class, config: &Config) -> *mut u8 {
-        // SAFETY: as below.
-        meter::allocated(unsafe { refill(class, config) }, size)
+        allocate_any(layout, config, meter::hit)
     }
 
     align_code();
-    let Some(class) = Class::of_tiny(layout) else {
-        rarely();
-        return beyond_tiny(layout, config);
-    };
-    // SAFETY: a miss is followed by its refill.
+    match Class::of_tiny(layout) {
+        Some(class) => allocate_small_then(class, layout.size(), config, meter::hit),
+        None => {
+            rarely();
+            beyond_tiny(layout, config)
+        }
+    }
+}
+
+/// What is done with a new block's address and size. Each branch does that by itself, which spares a hit
+/// the test for null and the stack frame.
+trait Finish: FnOnce(usize, usize) -> *mut u8 + Sized {
+    #[inline(always)]
+    fn unless_null(self, block: *mut u8, size: usize) -> *mut u8 {
+        if block.is_null() { block } else { self(block.addr(), size) }
+    }
+}
+
+impl<F: FnOnce(usize, usize) -> *mut u8> Finish for F {}
+
+#[inline(always)]
+fn allocate_any(layout: Layout, config: &Config, finish: impl Finish) -> *mut u8 {
+    #[inline(never)]
+    fn missed(layout: Layout, config: &Config, finish: impl Finish) -> *mut u8 {
+        finish.unless_null(allocate_run(layout, false, config), layout.size())
+    }
+
+    if let Some(class) = Class::of(layout) {
+        let class = small::best_stocked(class, layout.align());
+        return allocate_small_then(class, layout.size(), config, finish);
+    }
+    match large::take_nearby(layout) {
+        Some(chunk) => finish(chunk.into_address(), layout.size()),
+        None => missed(layout, config, finish),
+    }
+}
+
+#[inline(always)]
+fn allocate_small_then(class: Class, size: usize, config: &Config, finish: impl Finish) -> *mut u8 {
+    #[cold]
+    #[inline(never)]
+    unsafe fn missed(size: usize, class: Class, config: &Config, finish: impl Finish) -> *mut u8 {
+        // SAFETY: as below.
+        finish.unless_null(unsafe { refill(class, config) }, size)
+    }
+
+    // SAFETY: a miss is followed by its refill, which retreats before anything else.
     unsafe {
         match small::take(class) {
-            Some(block) => meter::hit(block.into_address(), layout.size()),
-            None => missed(layout.size(), class, config),
+            Some(block) => finish(block.into_address(), size),
+            None => missed(size, class, config, finish),
         }
     }
 }
 
 #[inline(always)]
 fn allocate_small(class: Class, config: &Config) -> *mut u8 {
-    // SAFETY: `refill` retreats before anything else.
-    unsafe {
-        small::take(class).map_or_else(|| refill(class, config), |it| pointer(it.into_address()))
-    }
+    allocate_small_then(class, 0, config, |block, _| pointer(block))
 }
 
 /// # Safety

@@ -26,6 +26,11 @@ const FEWEST_BLOCKS: usize = 2;
 /// No flush leaves a bin less room than this.
 const FLOODED_BLOCKS: usize = 2048;
 
+/// A mass of frees leaves a bin of such a length by so many blocks at a time. Scattered ones take tens of
+/// nanoseconds each, and half of such a bin would make more than one call in a thousand wait for them.
+pub const TRICKLE: usize = 24;
+pub const TRICKLING: core::ops::Range<usize> = 2 * TRICKLE..FLOODED_BLOCKS;
+
 /// Another shard's blocks up to this size go home in batches, since they may share a cache line or a
 /// kernel page with that shard's. Larger ones of the same node are reused by whoever frees them.
 pub const OUTBOUND_SIZE_MAX: usize = 4 * KIB;

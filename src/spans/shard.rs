@@ -105,9 +105,10 @@ impl Shard {
     /// Frees those blocks of `batch` that are this shard's. Returns the others, and the bytes freed.
     #[inline]
     pub(super) fn put<'a>(&self, mut batch: Batch<'a>) -> (Batch<'a>, usize) {
+        (0..LOOKAHEAD).for_each(|ahead| _ = batch.peek(ahead, Span::prefetch));
         let (now, mut lists, mut bytes) = (clock::millis(), self.lists.lock(), 0);
         while let Some(block) = batch.pop() {
-            batch.peek(LOOKAHEAD, Span::prefetch);
+            batch.peek(LOOKAHEAD - 1, Span::prefetch);
             // SAFETY: the lock is held.
             match unsafe { Span::of(&block, self.number) } {
                 Some(span) => bytes += lists.put(span, block, &mut batch, now),

@@ -5,8 +5,8 @@ use crate::cache::bin::{Bin, LAP, rarely};
 use crate::cache::{Cache, Guarded, life, quota};
 use crate::pages::{Arena, Run};
 use crate::policy::bins::{
-    BORROWING_MIN, LENDERS, Miss, OUTBOUND_SIZE_MAX, assured_capacity, flush_batch, next_capacity,
-    refill_batch, room_after_flush,
+    BORROWING_MIN, LENDERS, Miss, OUTBOUND_SIZE_MAX, TRICKLE, TRICKLING, assured_capacity,
+    flush_batch, next_capacity, refill_batch, room_after_flush,
 };
 use crate::policy::class::Class;
 use crate::process::helper_state::HELPER;
@@ -138,6 +138,10 @@ pub fn refill(class: Class) -> Option<Found> {
         return allocate_direct(Arena::current()?, Client::Uncached, class, Reach::Nearest);
     };
     let (bin, arena, shard) = (cache.bin(class), cache.arena()?, cache.shard()?);
+    // SAFETY: the bin is this thread's.
+    if let Some(block) = unsafe { bin.pop_again() } {
+        return Some((block, false));
+    }
     let is_empty = bin.len() == 0;
     cache.small_misses.add(is_empty.into());
     let attempt = |offered: Option<_>, is_first: bool| {
@@ -247,6 +251,8 @@ pub fn flush(block: Block) {
             if kind.is_none() {
                 cache.delivered.add(cache.outbound_bytes() as u64);
                 bin.shed(len, |batch| home::post(batch, from));
+            } else if bin.is_flooded() && TRICKLING.contains(&len) {
+                bin.skim(TRICKLE, |batch| _ = home::send(batch, from));
             } else {
                 bin.set_room(room_after_flush(len));
                 let kept = (len - flush_batch(len)).min(bin.room() / 2);

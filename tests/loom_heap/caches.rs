@@ -49,7 +49,9 @@ impl Owner {
     fn allocate(&self) -> Option<usize> {
         // SAFETY: the bin has been reopened.
         let take = || unsafe { self.bin.take() }.map(|it| write_to(it.into_address()));
-        self.pop().or_else(|| self.reopened(BLOCKS.len(), take))
+        // SAFETY: this thread is the owner.
+        let again = || unsafe { self.bin.pop_again() }.map(|it| write_to(it.into_address()));
+        self.pop().or_else(again).or_else(|| self.reopened(BLOCKS.len(), take))
     }
 
     fn free(&self, address: usize) {
@@ -80,6 +82,18 @@ fn a_block_goes_to_a_pop_or_to_the_sweeper() {
         let popped = [owner.pop(), owner.pop(), owner.pop()];
         sweeper.join().unwrap();
         assert_accounted(&BLOCKS[..2], popped.into_iter().flatten().chain(owner.rest()));
+    });
+}
+
+#[test]
+fn a_pop_that_ends_a_lap_is_done_again_during_a_sweep() {
+    model(2, || {
+        let owner = Owner::new(&BLOCKS[..2]);
+        owner.bin.end_lap_after(1);
+        let sweeper = spawn(sweep_all_bins);
+        let block = owner.allocate();
+        sweeper.join().unwrap();
+        assert_accounted(&BLOCKS[..2], block.into_iter().chain(owner.rest()));
     });
 }
 
