@@ -85,8 +85,8 @@ impl Bin {
     #[inline]
     pub unsafe fn pop_again(&self) -> Option<Block> {
         // SAFETY: as the caller promises.
-        (self.len() > 0)
-            .then(|| unsafe { self.pop_by(u32::MAX) }.or_else(|| (self.retreat(), None).1))?
+        let pop = || unsafe { self.pop_by(u32::MAX) }.ok_or_else(|| self.retreat()).ok();
+        self.can_pop().then(pop)?
     }
 
     #[inline(always)]
@@ -159,6 +159,12 @@ impl Bin {
     #[inline]
     pub fn len(&self) -> usize {
         self.height().saturating_sub(self.swept.load(Relaxed) as usize)
+    }
+
+    /// Whether it is open and has a block.
+    #[inline(always)]
+    pub fn can_pop(&self) -> bool {
+        index(self.top.load(Relaxed)).wrapping_sub(1) < self.limit.load(Relaxed)
     }
 
     #[inline]

@@ -238,8 +238,8 @@ pub unsafe fn free(block: *mut u8, layout: Layout) {
             if Class::of(layout).is_some() {
                 // It may have been borrowed from a larger class.
                 let block = Block::from_address(block);
-                let class = block.class();
-                return free_small(block, class);
+                let (class, shard) = block.class_and_shard();
+                return free_small_of(block, class, shard);
             }
             if !large::put(block, layout) {
                 free_run(block, layout);

@@ -12,6 +12,7 @@ use crate::policy::class::Class;
 use crate::process::helper_state::HELPER;
 use crate::spans::{self, Batch, Block, Client, Shard, Shards, home};
 use crate::sys::{stderr, sync};
+use core::hint::select_unpredictable;
 use core::sync::atomic::Ordering::Relaxed;
 
 /// A block, and whether it is known to hold zeroes.
@@ -31,13 +32,13 @@ pub unsafe fn take(class: Class) -> Option<Block> {
 /// those and one that is a little larger. The block's tag then says what it is.
 #[inline]
 pub fn best_stocked(class: Class, align: usize) -> Class {
-    // Each class above a size is a multiple of an eighth of it.
-    if class.size() <= BORROWING_MIN || align > BORROWING_MIN / 8 {
-        return class;
-    }
-    let candidates = (class.index()..=class.index() + LENDERS).filter_map(Class::from_index);
-    let is_stocked = |class| life::current().bin(class).len() > 0;
-    candidates.rfold(class, |best, it| core::hint::select_unpredictable(is_stocked(it), it, best))
+    // Each class above a size is a multiple of an eighth of it. Sizes are too random for branches.
+    let may_borrow = (class.size() > BORROWING_MIN) & (align <= BORROWING_MIN / 8);
+    let (cache, last) =
+        (life::current(), select_unpredictable(may_borrow, Class::COUNT - 1, class.index()));
+    let candidates =
+        (0..=LENDERS).filter_map(|step| Class::from_index(last.min(class.index() + step)));
+    candidates.rfold(class, |best, it| select_unpredictable(cache.bin(it).can_pop(), it, best))
 }
 
 /// Undoes a [`take`] that failed.
