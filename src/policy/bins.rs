@@ -100,7 +100,7 @@ pub fn room_after_flush(blocks: usize) -> usize {
 
 /// A block of a class above this size may be served from the bins of the next few classes, if its own
 /// is empty. Such bins hold few blocks each, and would otherwise miss on a third of all calls.
-pub const BORROWING_MIN: usize = 8 * KIB;
+pub const BORROWING_MIN: usize = 4 * KIB;
 pub const LENDERS: usize = 4;
 
 /// How many blocks of `class` a refill moves.
