@@ -25,8 +25,13 @@ pub fn granted() -> usize {
     GRANTED.load(Relaxed)
 }
 
+/// How many of them can run at once.
+pub fn busy() -> usize {
+    threads().min(settings().cpus)
+}
+
 pub fn cap() -> usize {
-    bins::cap(budget::charged(), threads().min(settings().cpus))
+    bins::cap(budget::charged(), busy())
 }
 
 /// The bytes of the heap outside the bins, for each thread.

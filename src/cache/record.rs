@@ -14,7 +14,7 @@ use crate::spans::{Shard, home};
 use crate::sys::lock::Lock;
 use crate::sys::sync;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 /// A count with one writer at a time, which so needs no atomic addition.
 pub struct Count(AtomicU64);
@@ -48,6 +48,8 @@ pub struct Cache {
     pub owner: AtomicU16,
     /// The thread's arena depends on its CPU.
     pub roams: AtomicBool,
+    /// How many larger classes a medium one may borrow from.
+    pub lenders: AtomicU8,
     /// Bytes that have entered and left `outbound`.
     pub posted: Count,
     pub delivered: Count,

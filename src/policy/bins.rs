@@ -100,8 +100,14 @@ pub fn room_after_flush(blocks: usize) -> usize {
 
 /// A block of a class above this size may be served from the bins of the next few classes, if its own
 /// is empty. Such bins hold few blocks each, and would otherwise miss on a third of all calls.
-pub const BORROWING_MIN: usize = 4 * KIB;
+pub const BORROWING_MIN: usize = 8 * KIB;
 pub const LENDERS: usize = 4;
+
+/// How many of those lend in a heap of `bytes`, if so many threads can be `busy` at once. Borrowing makes
+/// blocks a fourteenth larger on average, so it stops once that is more than a few mebibytes for each.
+pub fn lenders(bytes: usize, busy: usize) -> usize {
+    if bytes <= busy.max(1) * 48 * MIB { LENDERS } else { 0 }
+}
 
 /// How many blocks of `class` a refill moves.
 pub fn refill_batch(class: Class, capacity: usize) -> usize {

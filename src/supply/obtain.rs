@@ -202,7 +202,7 @@ fn grow_in(arena: &'static Arena, want: &Want) -> Result<Taken, Shortage> {
     if backing.huge > 0 && !backing.prefault && arena.site.node().is_some_and(has_none) {
         backing = Backing::THIN;
     }
-    let lanes = (quota::threads().min(settings().cpus) / THREADS_PER_LANE).clamp(1, LANES_MAX);
+    let lanes = (quota::busy() / THREADS_PER_LANE).clamp(1, LANES_MAX);
     let mut want = *want;
     want.lanes = if bytes <= CHUNK_MAX { lanes } else { 1 };
     let want = &want;

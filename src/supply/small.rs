@@ -6,9 +6,10 @@ use crate::cache::{Cache, Guarded, life, quota};
 use crate::pages::{Arena, Run};
 use crate::policy::bins::{
     BORROWING_MIN, LENDERS, Miss, OUTBOUND_SIZE_MAX, TRICKLE, TRICKLING, assured_capacity,
-    flush_batch, next_capacity, refill_batch, room_after_flush,
+    flush_batch, lenders, next_capacity, refill_batch, room_after_flush,
 };
 use crate::policy::class::Class;
+use crate::process::budget;
 use crate::process::helper_state::HELPER;
 use crate::spans::{self, Batch, Block, Client, Shard, Shards, home};
 use crate::sys::{stderr, sync};
@@ -34,8 +35,9 @@ pub unsafe fn take(class: Class) -> Option<Block> {
 pub fn best_stocked(class: Class, align: usize) -> Class {
     // Each class above a size is a multiple of an eighth of it. Sizes are too random for branches.
     let may_borrow = (class.size() > BORROWING_MIN) & (align <= BORROWING_MIN / 8);
-    let (cache, last) =
-        (life::current(), select_unpredictable(may_borrow, Class::COUNT - 1, class.index()));
+    let cache = life::current();
+    let lenders = select_unpredictable(may_borrow, cache.lenders.load(Relaxed), 0);
+    let last = (class.index() + usize::from(lenders)).min(Class::COUNT - 1);
     let candidates =
         (0..=LENDERS).filter_map(|step| Class::from_index(last.min(class.index() + step)));
     candidates.rfold(class, |best, it| select_unpredictable(cache.bin(it).can_pop(), it, best))
@@ -142,6 +144,9 @@ pub fn refill(class: Class) -> Option<Found> {
     // SAFETY: the bin is this thread's.
     if let Some(block) = unsafe { bin.pop_again() } {
         return Some((block, false));
+    }
+    if class.size() > BORROWING_MIN {
+        cache.lenders.store(lenders(budget::charged(), quota::busy()) as u8, Relaxed);
     }
     let is_empty = bin.len() == 0;
     cache.small_misses.add(is_empty.into());

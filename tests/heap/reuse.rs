@@ -176,12 +176,16 @@ fn a_chunk_in_one_of_a_hundred_caches_is_found_within_a_few_growths() {
 }
 
 #[test]
-fn a_medium_block_is_borrowed_from_a_slightly_larger_size_and_goes_back_to_it() {
+fn in_a_small_heap_a_medium_block_is_borrowed_from_a_larger_size_and_goes_back_to_it() {
     in_child(|| {
         let place = |size| Block::filled(size).start();
         let larger = [place(44 * KIB), place(44 * KIB)][1];
         assert_eq!([place(40 * KIB), place(44 * KIB)], [larger; 2]);
-        assert_ne!(place(30 * KIB), larger);
+        assert_ne!(place(28 * KIB), larger);
         assert_ne!(Block::try_aligned(40 * KIB, 8 * KIB).unwrap().start(), larger);
+
+        let _large_heap = blocks(256 * MIB, 200 * KIB);
+        let larger = [place(44 * KIB), place(44 * KIB)][1];
+        assert_ne!(place(40 * KIB), larger);
     });
 }
