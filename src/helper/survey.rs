@@ -12,7 +12,7 @@ use crate::policy::units::{HUGE_PAGE, KIB, MIB, REGION};
 use crate::process::settings::settings;
 use crate::process::{budget, huge_pages};
 use crate::supply::{evidence, page_cache, writers};
-use crate::sys::memory::Extent;
+use crate::sys::memory::{self, Extent};
 use crate::sys::{clock, pagemap};
 use core::time::Duration;
 
@@ -45,6 +45,8 @@ struct Tally {
     untouched: u32,
     begun: u32,
     filled: u32,
+    /// The start of the last of those that are filled.
+    last_filled: usize,
     /// The start and the end of those in one region that have been touched, if that chose their node.
     touched: [usize; 2],
 }
@@ -67,6 +69,7 @@ fn scan() -> Option<Tallies> {
             written
                 if is_dense(written, HUGE_PAGE) && (pagemap.is_exact() || !band.is_zeroed()) =>
             {
+                tally.last_filled = extent.start;
                 &mut tally.filled
             }
             _ => &mut tally.begun,
@@ -189,7 +192,8 @@ impl Surveyor {
         }
     }
 
-    /// Each thread that writes has one huge page begun. A band that is thin has many.
+    /// Each thread that writes has one huge page begun. A band that is thin has many. One that has huge
+    /// pages by the program's own advice, as with NumPy, would lose that at the end of a loan.
     fn judge(&mut self, tallies: &Tallies, now: Duration) {
         let change = |band: Band| {
             let (after, before) = (tallies[band.index()], self.baseline[band.index()]);
@@ -202,6 +206,7 @@ impl Surveyor {
             deserving[band.index()] = filled > 0
                 && filled >= 3 * begun
                 && tally.untouched > 0
+                && !memory::takes_huge_pages(Extent::new(tally.last_filled, HUGE_PAGE))
                 && writers::may_lend(band, tally.filled as usize * HUGE_PAGE, touched);
         }
         let deserves = |band: Band| deserving[band.index()];
@@ -212,7 +217,7 @@ impl Surveyor {
                 && budget::read_headroom().to_prefault > 0
                 && page_cache::all_have_huge_pages()
         };
-        // A program that has huge pages by its own advice, as NumPy does, would lose that with the loan.
+        // Where the kernel can't tell of such advice, the count of faults mostly does.
         let is_on_small_pages =
             core::mem::take(&mut self.was_used_up) || 3 * self.grown_small >= 2 * self.grown;
         if is_on_small_pages && Band::all().any(deserves) && may_lend() {

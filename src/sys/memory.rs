@@ -223,6 +223,13 @@ pub fn advise(extent: Extent, advice: Advice) -> Result<(), Errno> {
     unsafe { call(libc::SYS_madvise, [extent.start, extent.len, advice as usize]) }.map(drop)
 }
 
+/// Whether the mapping at either end of the huge page at `extent` is open to huge pages. The kernel checks
+/// that before it finds nothing to collapse in so short a range. Before Linux 6.1 the answer is no.
+pub fn takes_huge_pages(extent: Extent) -> bool {
+    let ends = [extent.start, extent.end() - page_size()].map(|at| Extent::new(at, page_size()));
+    ends.into_iter().any(|end| advise(end, Advice::Collapse).is_ok())
+}
+
 /// Faults memory in by writing a zero to each aligned `stride` that it overlaps. It goes backwards,
 /// so that the start, which programs write first, is the likeliest to be in the CPU's caches.
 ///
