@@ -9,6 +9,7 @@ pub mod decay;
 pub mod gaps;
 pub mod growth;
 pub mod habit;
+pub mod hunch;
 pub mod margins;
 pub mod page_map;
 pub mod stock;

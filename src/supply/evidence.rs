@@ -12,6 +12,7 @@ use crate::policy::backing::{self, Backing, Situation};
 use crate::policy::band::Band;
 use crate::policy::credit::{Credit, is_dense, spread};
 use crate::policy::habit::{Habit, Sample};
+use crate::policy::hunch::Hunch;
 use crate::policy::units::{KIB, MIB};
 use crate::process::helper_state::HELPER;
 use crate::process::placement::Site;
@@ -23,7 +24,7 @@ use crate::sys::memory::Extent;
 use crate::sys::pagemap::Pagemap;
 use crate::sys::{clock, sync};
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
 /// A few of the kernel's pages tell a filled block from one that has a byte here and there.
 const WINDOW: usize = 16 * KIB;
@@ -54,6 +55,8 @@ struct Summary {
     credit: AtomicUsize,
     reused: AtomicUsize,
     reuse_sample_at: AtomicUsize,
+    /// A [`Hunch`] that the next block to be recycled was barely written. Threads that race lose a step.
+    barely_written: AtomicU32,
 }
 
 const DENSE: u8 = 1;
@@ -237,15 +240,33 @@ fn are_dense(pagemap: &Pagemap, extents: impl Iterator<Item = Extent> + Clone) -
     })
 }
 
-/// Whether the kernel says that less than an eighth of `extent` has been written.
-pub(super) fn is_barely_written(extent: Extent) -> bool {
+/// It is kept with the band that is not zeroed, since `free` is not told which a block was.
+fn hunch(size: usize) -> &'static AtomicU32 {
+    &SUMMARIES[Band::of(size, false).index()].barely_written
+}
+
+/// Whether so many blocks of `size` in a row have been barely written that one more is taken to be.
+fn guess_barely_written(size: usize) -> bool {
+    let guess = Hunch::from_bits(hunch(size).load(Relaxed)).after_guess();
+    guess.inspect(|left| hunch(size).store(left.bits(), Relaxed)).is_some()
+}
+
+/// Whether less than an eighth of `extent` has been written, which is of use for a block of `size`. If
+/// that is a wrong guess, its pages are faulted in once more.
+pub(super) fn is_barely_written(extent: Extent, size: usize) -> bool {
+    if guess_barely_written(size) {
+        return true;
+    }
     let (all, mut written) = (probes(extent, FEW_PROBES).map(|probe| probe.len).sum::<usize>(), 0);
-    Pagemap::open().is_some_and(|pagemap| {
+    let answer = Pagemap::open().is_some_and(|pagemap| {
         probes(extent, FEW_PROBES).all(|probe| {
             written += pagemap.written(probe);
             written < all / 8
         })
-    })
+    });
+    let before = Hunch::from_bits(hunch(size).load(Relaxed));
+    hunch(size).store(before.after_answer(answer).bits(), Relaxed);
+    answer
 }
 
 /// Enters a run that is about to be handed out in the books, and makes it a sample if one is due.
@@ -267,6 +288,7 @@ pub(super) fn note(want: &Want, Taken { run, source, patched }: &Taken) {
     }
     let summary = &SUMMARIES[band.index()];
     match *source {
+        Source::Thin(_) if has(band, THIN) && guess_barely_written(want.bytes) => {}
         Source::Thin(bytes) if bytes >= want.bytes && !has(band, HAS_ITS_BLOCKS) => {
             let (mut evidence, start) = (EVIDENCE.lock(), run.extent().start);
             evidence.habits[band.index()].offer(start..start + want.bytes, sync::this_thread());

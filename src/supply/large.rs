@@ -216,7 +216,7 @@ pub(super) fn give_up(run: Run, length: Pages) {
         if must_go { purge::release_now(run) } else { run.release() }
     } else if settings::probe_locking()
         || must_go
-        || (!contents::has_been_used(&run) && evidence::is_barely_written(extent))
+        || (!contents::has_been_used(&run) && evidence::is_barely_written(extent, length.bytes()))
     {
         purge::unmap_block(run).unwrap_or_else(|run| {
             contents::shed(&run);

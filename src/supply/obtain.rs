@@ -138,7 +138,7 @@ pub fn hand_out(want: &Want, mut taken: Taken) -> Run {
             true => {
                 evidence::is_known_dense(want.band) || settings().options.prefault == Some(true)
             }
-            false => is_faulted || !evidence::is_barely_written(extent),
+            false => is_faulted || !evidence::is_barely_written(extent, want.bytes),
         };
         let written = contents::clear(&taken.run, want.band, is_worth_writing);
         if written > want.bytes / 2

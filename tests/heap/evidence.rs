@@ -198,3 +198,43 @@ fn a_block_keeps_the_huge_pages_that_the_program_has_asked_for() {
         }
     });
 }
+
+#[test]
+fn it_does_so_while_most_of_the_programs_growth_is_on_small_pages() {
+    // SAFETY: an empty range only shows whether the kernel knows the advice.
+    if unsafe { libc::madvise(std::ptr::null_mut(), 0, libc::MADV_COLLAPSE) } != 0 {
+        return skip("the kernel has no MADV_COLLAPSE");
+    }
+    Child::new().needs(GIB).run(|| {
+        if gives_huge_pages() {
+            let mut block = Block::new(128 * MIB);
+            // SAFETY: the advice changes no contents.
+            unsafe { libc::madvise(block.start().cast(), 128 * MIB, libc::MADV_HUGEPAGE) };
+            let (beside, mut faults) = (kernel::Mapping::new(64 * 6 * MIB).unwrap(), 0);
+            for step in 1..=64 {
+                for offset in ((step - 1) * 6 * MIB..step * 6 * MIB).step_by(page_size()) {
+                    // SAFETY: the byte lies in the mapping.
+                    unsafe { beside.start.add(offset).write_volatile(1) };
+                }
+                faults += count_faults(|| block.write_up_to(step * 2 * MIB)).1;
+            }
+            check!(faults, < 500);
+        }
+    });
+}
+
+#[test]
+fn a_loop_over_barely_written_blocks_soon_stops_reading_the_page_map() {
+    let reads = || kernel::field("/proc/thread-self/io", "syscr").parse::<usize>().unwrap();
+    if std::fs::metadata("/proc/thread-self/io").is_err() {
+        return skip("the kernel does not count a thread's reads");
+    }
+    either_way(|| {
+        let rounds = |count| (0..count).for_each(|_| Block::zeroed(4 * MIB).write_up_to(10));
+        rounds(1000);
+        let before = reads();
+        rounds(1000);
+        check!(reads() - before, < 1000);
+        check!(peak(), < 16 * MIB);
+    });
+}
