@@ -89,6 +89,8 @@ impl Bin {
         self.can_pop().then(pop)?
     }
 
+    /// # Safety
+    /// As for [`Self::pop`], and `step` lowers the index by one.
     #[inline(always)]
     unsafe fn pop_by(&self, step: u32) -> Option<Block> {
         let top = self.top.load(Relaxed).wrapping_add(step);

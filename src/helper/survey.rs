@@ -7,7 +7,7 @@
 
 use crate::pages::survey;
 use crate::policy::band::Band;
-use crate::policy::credit::{Credit, is_dense};
+use crate::policy::credit::{Credit, Mark, is_dense};
 use crate::policy::units::{HUGE_PAGE, KIB, MIB, REGION};
 use crate::process::settings::settings;
 use crate::process::{budget, huge_pages};
@@ -222,7 +222,7 @@ impl Surveyor {
             core::mem::take(&mut self.was_used_up) || 3 * self.grown_small >= 2 * self.grown;
         if is_on_small_pages && Band::all().any(deserves) && may_lend() {
             survey::lend(deserves);
-            self.credit.confirm(filled as usize * HUGE_PAGE, usize::MAX);
+            self.credit.confirm(filled as usize * HUGE_PAGE, Mark::LATEST);
             (self.is_lending, self.enough) = (true, LEAST_GROWTH);
         } else {
             self.enough = (2 * self.enough).min(MOST_GROWTH);

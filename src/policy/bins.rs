@@ -2,8 +2,8 @@
 //!
 //! A bin doubles at each miss. One that runs empty stops early, since all it needs is room for a
 //! batch. One that overflows goes further, so that a program that builds a structure and drops it,
-//! over and over, seldom goes to the spans at all. One that keeps overflowing even so is given less
-//! and less room, until it next runs empty. All bins together have one [`cap`].
+//! over and over, seldom goes to the spans at all. A long one that keeps overflowing even so is given
+//! less and less room, until it next runs empty. All bins together have one [`cap`].
 
 use super::class::{Class, TINY_MAX};
 use super::units::{KIB, MIB};
@@ -86,7 +86,7 @@ pub fn next_capacity(class: Option<Class>, capacity: usize, miss: Miss, sweepabl
     most.min(if capacity == 0 { (FIRST_BYTES / size).clamp(1, 16) } else { 2 * capacity })
 }
 
-/// How many blocks a flush moves: half, so that the next miss is far off either way.
+/// How many blocks a flush moves, unless it is a [`TRICKLE`]: half, so that the next miss is far off either way.
 pub fn flush_batch(capacity: usize) -> usize {
     capacity.div_ceil(2)
 }

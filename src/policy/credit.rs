@@ -29,10 +29,20 @@ pub struct Credit {
     proven: usize,
     /// The bytes lent that no evidence has vouched for yet.
     pub owed: usize,
+    /// The bytes that have ever been repaid or written off.
+    settled: usize,
+}
+
+/// All that an account had ever been lent at some moment. A sample repays what is left of that.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub struct Mark(usize);
+
+impl Mark {
+    pub const LATEST: Self = Self(usize::MAX);
 }
 
 impl Credit {
-    pub const NONE: Self = Self { proven: 0, owed: 0 };
+    pub const NONE: Self = Self { proven: 0, owed: 0, settled: 0 };
 
     pub fn is_open(self) -> bool {
         self.proven > 0
@@ -51,11 +61,23 @@ impl Credit {
         self.owed > (self.proven / 2).clamp(SHORTEST_PERIOD, self.limit() / 4 * 3)
     }
 
-    /// Notes that `seen` bytes of small pages were written, or a sample that stood for `repaid`.
-    pub fn confirm(&mut self, seen: usize, repaid: usize) {
-        let repaid = repaid.min(self.owed);
-        self.owed -= repaid;
-        self.proven += seen + repaid;
+    pub fn mark(self) -> Mark {
+        Mark(self.settled + self.owed)
+    }
+
+    /// Notes that a sample of `seen` bytes from the time of `mark` was written. One that is older than a
+    /// write-off says nothing.
+    pub fn confirm(&mut self, seen: usize, mark: Mark) {
+        if self.is_open() || mark.0 >= self.settled {
+            let repaid = mark.0.saturating_sub(self.settled).min(self.owed);
+            (self.owed, self.settled) = (self.owed - repaid, self.settled + repaid);
+            self.proven += seen + repaid;
+        }
+    }
+
+    /// Ends the credit.
+    pub fn write_off(&mut self) {
+        *self = Self { settled: self.settled + self.owed, ..Self::NONE };
     }
 }
 
@@ -75,17 +97,32 @@ mod tests {
     fn what_is_owed_stays_within_the_bound_and_samples_stay_rare() {
         let (mut credit, mut samples) = (Credit::NONE, 0);
         assert_eq!(credit.left(), 0);
-        credit.confirm(8 * MIB, 0);
+        credit.confirm(8 * MIB, Mark::LATEST);
         for written in (8 * MIB..16384 * MIB).step_by(8 * MIB) {
             assert!(credit.left() >= 8 * MIB, "no credit after {written} bytes");
             assert!(credit.owed + credit.left() + 32 * MIB <= (128 * MIB).max(written / 8));
             credit.owed += 8 * MIB;
             if credit.wants_proof() {
-                credit.confirm(0, credit.owed);
+                credit.confirm(0, credit.mark());
                 samples += 1;
             }
             assert!(written != 1024 * MIB || samples <= 20, "{samples} samples in a gibibyte");
         }
+    }
+
+    #[test]
+    fn an_old_sample_repays_no_later_debt_and_reopens_nothing() {
+        let mut credit = Credit::NONE;
+        credit.confirm(8 * MIB, Mark::LATEST);
+        credit.owed += 16 * MIB;
+        let old = credit.mark();
+        credit.confirm(0, old);
+        credit.owed += 8 * MIB;
+        credit.confirm(0, old);
+        assert_eq!(credit.owed, 8 * MIB);
+        credit.write_off();
+        credit.confirm(4096, old);
+        assert_eq!(credit.left(), 0);
     }
 
     #[test]

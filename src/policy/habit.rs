@@ -4,7 +4,7 @@
 //! no credit its blocks are on small pages anyway, and a few in a row are its sample. While it has,
 //! a small *window* is cut into a block now and then.
 
-use super::credit::Credit;
+use super::credit::{Credit, Mark};
 use super::units::{HUGE_PAGE, MIB};
 use core::ops::Range;
 
@@ -26,18 +26,26 @@ const TAKERS_LOOK: usize = 8;
 const FIRST_REUSE_SAMPLE: usize = 32 * MIB;
 const REUSE_BACK_OFF: usize = 8;
 
+/// When and to whom a sample's first part was handed out.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    /// In the heap's account.
+    pub mark: Mark,
+    pub thread: u32,
+}
+
 /// Addresses that were handed out on small, untouched pages.
 #[derive(Clone, Debug)]
 pub struct Sample {
     parts: [Range<usize>; BLOCKS_MAX],
     count: usize,
-    /// For a window: what the band and the heap owed when it was cut.
-    pub stands_for: Option<[usize; 2]>,
+    pub is_window: bool,
+    pub origin: Origin,
+    /// What it vouches for in its band's account.
+    mark: Mark,
     /// Its blocks are large and nothing speaks against the band, so the first to be filled decides.
     pub one_suffices: bool,
     is_complete: bool,
-    /// The thread that was given its first part.
-    taker: u32,
     /// The weight of the looks at it that were in vain, and the bytes that are to pass before the next time.
     looks: usize,
     wait: usize,
@@ -47,10 +55,11 @@ impl Sample {
     const EMPTY: Self = Self {
         parts: [const { 0..0 }; _],
         count: 0,
-        stands_for: None,
+        is_window: false,
+        origin: Origin { mark: Mark::LATEST, thread: 0 },
+        mark: Mark::LATEST,
         one_suffices: false,
         is_complete: false,
-        taker: 0,
         looks: 0,
         wait: 0,
     };
@@ -92,11 +101,11 @@ impl Habit {
     }
 
     /// Adds a block on small, untouched pages to the sample, if that has room.
-    pub fn offer(&mut self, block: Range<usize>, taker: u32) {
+    pub fn offer(&mut self, block: Range<usize>, origin: Origin) {
         let sample = &mut self.sample;
         let stands_alone = !self.is_thin && block.len() >= HUGE_PAGE;
         if sample.count == 0 {
-            (sample.one_suffices, sample.taker) = (stands_alone, taker);
+            (sample.one_suffices, sample.origin) = (stands_alone, origin);
         }
         if sample.is_open() && (stands_alone || !sample.one_suffices) {
             sample.parts[sample.count] = block;
@@ -111,10 +120,11 @@ impl Habit {
         self.sample.is_open()
     }
 
-    /// Makes a window the sample. The heap as a whole owes `heap_owes`.
-    pub fn watch(&mut self, window: Range<usize>, heap_owes: usize, taker: u32) {
-        let stands_for = Some([self.credit.owed, heap_owes]);
-        self.sample = Sample { count: 1, stands_for, taker, is_complete: true, ..Sample::EMPTY };
+    /// Makes a window the sample.
+    pub fn watch(&mut self, window: Range<usize>, origin: Origin) {
+        let (mark, is_window) = (self.credit.mark(), true);
+        self.sample =
+            Sample { count: 1, is_window, origin, mark, is_complete: true, ..Sample::EMPTY };
         self.sample.parts[0] = window;
     }
 
@@ -142,25 +152,24 @@ impl Habit {
         })
     }
 
-    /// Takes the result of a look at `seen` by the thread `asker`, and returns the verdict if there is one.
-    /// The blocks may still be on their way to being written, so it takes more than `patience` looks
-    /// to be thin.
+    /// Takes the result of a look at `seen`, and returns the verdict if there is one. The `asker` is the thread
+    /// that asks for more of this band, if any does. The blocks may still be on their way to being written,
+    /// so to be thin takes more than `patience` looks by the thread that has them, and more by others.
     pub fn judge(
         &mut self,
         seen: &Sample,
         is_dense: bool,
-        asker: u32,
+        asker: Option<u32>,
         patience: usize,
     ) -> Option<bool> {
         if !self.sample.is_complete || self.sample.parts[0] != seen.parts[0] {
             return None;
         }
-        self.sample.looks += if asker == seen.taker { TAKERS_LOOK } else { 1 };
-        match (is_dense, seen.stands_for) {
-            (true, Some([owed, _])) => self.credit.confirm(seen.bytes(), owed),
-            (true, None) => self.credit.confirm(seen.bytes(), usize::MAX),
-            (false, _) if self.sample.looks > patience * TAKERS_LOOK => self.credit = Credit::NONE,
-            (false, _) => return None,
+        self.sample.looks += if asker == Some(seen.origin.thread) { TAKERS_LOOK } else { 1 };
+        match is_dense {
+            true => self.credit.confirm(seen.bytes(), seen.mark),
+            false if self.sample.looks > patience * TAKERS_LOOK => self.credit.write_off(),
+            false => return None,
         }
         (self.is_thin, self.sample) = (!is_dense, Sample::EMPTY);
         Some(is_dense)
@@ -171,40 +180,44 @@ impl Habit {
 mod tests {
     use super::*;
 
+    fn by(thread: u32) -> Origin {
+        Origin { mark: Mark::LATEST, thread }
+    }
+
     fn look(habit: &mut Habit, is_dense: bool) -> Option<bool> {
         let sample = habit.due(8 * MIB)?;
-        habit.judge(&sample, is_dense, 1, 2)
+        habit.judge(&sample, is_dense, Some(1), 2)
     }
 
     #[test]
     fn one_chunk_opens_credit_but_a_thin_band_needs_four() {
         let mut habit = Habit::UNKNOWN;
-        habit.offer(0..8 * MIB, 1);
+        habit.offer(0..8 * MIB, by(1));
         assert_eq!(look(&mut habit, true), Some(true));
         assert!(habit.credit.left() >= 8 * MIB);
 
-        habit.watch(0..4096, 0, 1);
+        habit.watch(0..4096, by(1));
         assert_eq!([(); 3].map(|()| look(&mut habit, false)), [None, None, Some(false)]);
         assert_eq!(habit.credit.left(), 0);
 
-        let verdicts = [(); 4].map(|()| (habit.offer(0..8 * MIB, 1), look(&mut habit, true)).1);
+        let verdicts = [(); 4].map(|()| (habit.offer(0..8 * MIB, by(1)), look(&mut habit, true)).1);
         assert_eq!(verdicts, [None, None, None, Some(true)]);
     }
 
     #[test]
     fn other_threads_have_more_patience_than_the_one_with_the_sample() {
         let mut habit = Habit::UNKNOWN;
-        habit.offer(0..8 * MIB, 7);
+        habit.offer(0..8 * MIB, by(7));
         assert_eq!((1..100).find(|_| look(&mut habit, false).is_some()), Some(17));
     }
 
     #[test]
     fn a_late_look_at_an_earlier_sample_decides_nothing() {
         let mut habit = Habit::UNKNOWN;
-        habit.offer(0..8 * MIB, 1);
+        habit.offer(0..8 * MIB, by(1));
         let earlier = habit.due(MIB).unwrap();
-        habit.watch(MIB..MIB + 4096, 0, 1);
-        assert_eq!(habit.judge(&earlier, true, 1, 2), None);
+        habit.watch(MIB..MIB + 4096, by(1));
+        assert_eq!(habit.judge(&earlier, true, Some(1), 2), None);
         assert!(!habit.credit.is_open());
     }
 }

@@ -1,7 +1,8 @@
 //! Learns how densely each band's blocks are written, and backs fresh memory accordingly.
 //!
 //! The arithmetic is in `policy::habit`. Here samples are cut, and the kernel is asked about them. A
-//! sample is looked at when its band next asks for a run, so this needs no helper.
+//! sample is looked at when its band next asks for a run, or another band finds the heap's credit spent, so
+//! this needs no helper.
 
 use super::writers;
 use crate::cache::quota;
@@ -11,7 +12,7 @@ use crate::pages::{Run, contents};
 use crate::policy::backing::{self, Backing, Situation};
 use crate::policy::band::Band;
 use crate::policy::credit::{Credit, is_dense, spread};
-use crate::policy::habit::{Habit, Sample};
+use crate::policy::habit::{Habit, Origin, Sample};
 use crate::policy::hunch::Hunch;
 use crate::policy::units::{KIB, MIB};
 use crate::process::helper_state::HELPER;
@@ -150,11 +151,11 @@ impl Evidence {
     }
 }
 
-/// Looks at the sample of the band of `want`, if it is time for that.
+/// Looks at the samples that `want` depends on, if it is time for that.
 #[inline]
 pub(super) fn review(want: &Want) {
     #[cold]
-    fn look(band: Band, sample: &Sample, asker: u32) {
+    fn look(band: Band, sample: &Sample, asker: Option<u32>) {
         let pagemap = open_pagemap(band);
         let mut parts = sample.parts().iter().map(|part| Extent::between(part.start, part.end));
         let all = parts.clone();
@@ -164,24 +165,22 @@ pub(super) fn review(want: &Want) {
         });
         if let Some(pagemap) = pagemap.filter(|_| is_dense && settings().plan.has_choice()) {
             all.filter(|&part| are_dense(&pagemap, [part].into_iter()))
-                .for_each(|part| writers::observe_sample(band, part, sample.stands_for.is_some()));
+                .for_each(|part| writers::observe_sample(band, part, sample.is_window));
         }
-        // Each other thread may ask twice before the one with the sample has written it.
+        // The thread with the sample may hand two more blocks to each other thread before any is written.
         let patience = 1 + 2 * quota::threads().min(64);
         let mut evidence = EVIDENCE.lock();
         let verdict = evidence.habits[band.index()].judge(sample, is_dense, asker, patience);
-        match (verdict, sample.stands_for) {
-            (Some(true), owed) => {
-                evidence.heap.confirm(sample.bytes(), owed.map_or(usize::MAX, |[_, heap]| heap))
-            }
+        match verdict {
+            Some(true) => evidence.heap.confirm(sample.bytes(), sample.origin.mark),
             // One band's change of habit is likely to be the others' too.
-            (Some(false), Some(_)) => evidence.heap = Credit::NONE,
+            Some(false) if sample.is_window => evidence.heap.write_off(),
             _ => {}
         }
         evidence.publish(band);
         drop(evidence);
-        match (verdict, sample.stands_for, sample.parts()) {
-            (Some(true), Some(_), [window]) => {
+        match (verdict, sample.is_window, sample.parts()) {
+            (Some(true), true, [window]) => {
                 // SAFETY: a window is cut in a region.
                 contents::close_window(
                     unsafe { Region::of(window.start) },
@@ -200,11 +199,11 @@ pub(super) fn review(want: &Want) {
             due.inspect(|sample| look(band, sample, asker));
         }
     };
-    look_if_due(want.band, sync::this_thread());
+    look_if_due(want.band, Some(sync::this_thread()));
     // What the heap owes may be for bands that seldom ask.
     if has(want.band, DENSE) && HEAP_CREDIT.load(Relaxed) < want.bytes {
         let others = Band::all().filter(|&band| band != want.band && has(band, DENSE));
-        others.for_each(|band| look_if_due(band, 0));
+        others.for_each(|band| look_if_due(band, None));
     }
 }
 
@@ -291,7 +290,8 @@ pub(super) fn note(want: &Want, Taken { run, source, patched }: &Taken) {
         Source::Thin(_) if has(band, THIN) && guess_barely_written(want.bytes) => {}
         Source::Thin(bytes) if bytes >= want.bytes && !has(band, HAS_ITS_BLOCKS) => {
             let (mut evidence, start) = (EVIDENCE.lock(), run.extent().start);
-            evidence.habits[band.index()].offer(start..start + want.bytes, sync::this_thread());
+            let origin = origin(&evidence.heap);
+            evidence.habits[band.index()].offer(start..start + want.bytes, origin);
             evidence.publish(band);
         }
         Source::Bet(bytes) => sample_if(want, run, bytes.min(want.bytes), |habit, heap| {
@@ -309,6 +309,10 @@ pub(super) fn note(want: &Want, Taken { run, source, patched }: &Taken) {
     }
 }
 
+fn origin(heap: &Credit) -> Origin {
+    Origin { mark: heap.mark(), thread: sync::this_thread() }
+}
+
 /// Cuts a window in the first `bytes` of `run` if the band has no sample, and one `is_due`.
 fn sample_if(
     want: &Want,
@@ -324,7 +328,7 @@ fn sample_if(
     let window = (is_due(habit, heap) && !habit.awaits_verdict() && usable.len > 0).then(|| {
         let window = Extent::new(usable.start + spread(*windows, usable.len / len) * len, len);
         *windows += 1;
-        habit.watch(window.start..window.end(), heap.owed, sync::this_thread());
+        habit.watch(window.start..window.end(), origin(heap));
         window
     });
     guard.publish(band);

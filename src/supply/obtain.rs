@@ -214,7 +214,7 @@ fn grow_in(arena: &'static Arena, want: &Want) -> Result<Taken, Shortage> {
     let elsewhere = arena.regions().filter(|region| !spared.has(region)).map(|region| {
         region.totals.idle.load(Relaxed).saturating_sub(region.totals.stock.load(Relaxed)) * PAGE
     });
-    // Blocks of many sizes leave an eighth idle between them in any case, and soon use it again.
+    // Large blocks of many sizes leave an eighth idle between them, and soon use it again. Spans fit any gap.
     let share = if bytes > SMALL_MAX { budget::charged() / 8 } else { budget::negligible() };
     if elsewhere.sum::<usize>() > 8 * MIB + share {
         reclaim(Level::Beside(arena, spared), bytes);

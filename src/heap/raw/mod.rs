@@ -321,6 +321,9 @@ unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
                 return resized;
             }
             _ if stays => allocate_by(size, ALIGN, |it| on_node::allocate_beside(block.addr(), it)),
+            (Kind::Small(class), Some(_)) if class.size() < size => {
+                allocate_or(with_headroom(class.size(), size).min(SMALL_MAX), |_| null_mut())
+            }
             _ => allocate_or(size, |_| null_mut()),
         };
         if moved.is_null() {

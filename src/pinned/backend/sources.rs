@@ -13,6 +13,9 @@ use crate::sys::memory::{Extent, page_size, pointer};
 use crate::sys::numa::{self, Policy};
 use crate::sys::topology::{Node, Topology};
 use crate::sys::{numa_maps, thread, whereabouts};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
 
 const MACHINE: Topology = Topology::SYSTEM;
 
@@ -228,7 +231,7 @@ impl Plan<'_> {
     /// Fails if the kernel has pages of `region` on a node that is no source.
     fn check(&self, region: Extent, has_policy: bool) -> Result<(), Error> {
         let sampled: Option<Vec<_>> = steps(region).map(whereabouts::sampled).collect();
-        let found = sampled.unwrap_or_else(|| vec![whereabouts::counted(region)]);
+        let found = sampled.unwrap_or_else(|| vec![counted_alone(region)]);
         let nodes = self.sources.set();
         let Some(other) = found.iter().flat_map(NodeSet::iter).find(|&it| !nodes.contains(it))
         else {
@@ -244,6 +247,18 @@ impl Plan<'_> {
         let len = Bytes(region.len);
         bail!(OutOfMemory, "cannot pin {len} on node {nodes}: pages came from node {other}; {cure}")
     }
+}
+
+/// Threads take turns, since regions that are asked about at once can pass for one. The turn is held in
+/// the name of a process, so a forked child does not wait for its parent's thread.
+fn counted_alone(region: Extent) -> NodeSet {
+    static TURN: AtomicU32 = AtomicU32::new(0);
+    while TURN.swap(std::process::id(), Acquire) == std::process::id() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    let nodes = whereabouts::counted(region);
+    TURN.store(0, Release);
+    nodes
 }
 
 fn steps(part: Extent) -> impl Iterator<Item = Extent> {
