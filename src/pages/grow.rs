@@ -132,6 +132,7 @@ fn prepare(mut claim: Claim, want: &Want, backing: Backing) -> Taken {
         claim.fresh += contents::wipe(&claim.run);
     }
     let (region, pages) = (claim.run.region(), claim.run.range());
+    let stock = region.lock().count(&pages, |huge| huge.resident & !huge.dirty) * PAGE;
     let head = pages.start..pages.end.min(pages.start.saturating_add(backing.huge / PAGE));
     let mut huge_bytes = 0;
     let mut to_check = None;
@@ -161,7 +162,7 @@ fn prepare(mut claim: Claim, want: &Want, backing: Backing) -> Taken {
     let source = match (claim.fresh, bet) {
         (0, _) => Source::Reused,
         (fresh, 0) => Source::Thin(fresh),
-        (_, bet) => Source::Bet(bet.min(want.pages.bytes())),
+        (_, bet) => Source::Bet((bet + stock).min(want.pages.bytes())),
     };
     let patched = if backing.huge > 0 { claim.fresh.saturating_sub(huge_bytes) } else { 0 };
     Taken { run: claim.finish(want, backing.prefault), source, patched }

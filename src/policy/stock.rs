@@ -19,7 +19,7 @@ const SHARE: usize = 8;
 const AMPLE: usize = 8 * MIB;
 
 /// Stock that the program turns out not to want is waste, so there is never more than this.
-const MOST: usize = 32 * MIB;
+pub const MOST: usize = 32 * MIB;
 
 /// About what one core writes to memory that is in no cache.
 const WRITTEN_PER_MICROSECOND: usize = 8 * KIB;

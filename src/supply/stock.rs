@@ -108,8 +108,10 @@ fn step(arena: &'static Arena, demand: &mut Demand) -> bool {
     let marks = demand.marks(request);
     arena.low_mark.store(marks.low, Relaxed);
     // Stock that was made for smaller requests may be in pieces too short for the present ones.
-    let is_short = arena.total(|totals| &totals.stock) + marks.step / 2 < marks.target
-        || (marks.target > 0 && arena.longest_idle().bytes() < request);
+    let have = arena.total(|totals| &totals.stock);
+    let is_in_pieces = || marks.target > 0 && arena.longest_idle().bytes() < request;
+    let is_short = have + marks.step / 2 < marks.target
+        || (have + marks.step <= stock::MOST && is_in_pieces());
     let prefault = || {
         let want = Want::new(marks.step, Purpose::Stock, Band::NONE);
         arena.grow(&want, Backing::prefaulted(huge_pages::are_available()))

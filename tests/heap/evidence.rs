@@ -238,3 +238,26 @@ fn a_loop_over_barely_written_blocks_soon_stops_reading_the_page_map() {
         check!(peak(), < 16 * MIB);
     });
 }
+
+#[test]
+fn a_change_to_thin_in_several_sizes_at_once_wastes_under_128_mib_too() {
+    for others in [43, 46, 49] {
+        Child::new().needs(GIB).run(|| {
+            let sizes = || [14 * MIB, 30 * MIB, 60 * MIB].into_iter().cycle();
+            let _dense = (Vec::from_iter(sizes().take(9).map(Block::filled)), blocks(others * 3 * MIB, 3 * MIB));
+            let before = resident();
+            let _thin = Vec::from_iter(sizes().take(36).map(scattered));
+            check!(resident() - before, < 128 * MIB + 12 * 52 * page_size(), "after {others} others");
+        });
+    }
+}
+
+/// A block with one byte written in each huge page's worth.
+fn scattered(size: usize) -> Block {
+    let block = Block::new(size);
+    // SAFETY: each byte is within the block.
+    (0..size)
+        .step_by(2 * MIB)
+        .for_each(|offset| unsafe { block.start().add(offset).write_volatile(1) });
+    block
+}
