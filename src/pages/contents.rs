@@ -106,10 +106,11 @@ pub fn cut_window(run: &Run, window: Extent, is_untouched: bool) {
     }
     // SAFETY: the window is part of the run, in which nothing has been put yet but zeroes.
     let is_cut = unsafe {
-        match is_untouched {
-            true => address_space::advise(region, &Region::pages_over(window), false),
-            false => memory::touch(window, HUGE_PAGE),
+        if !is_untouched {
+            memory::touch(window, HUGE_PAGE);
         }
+        // Otherwise khugepaged may fill the window in, and it would pass for written.
+        address_space::advise(region, &Region::pages_over(window), false);
         memory::discard(window).is_ok()
     };
     if is_cut {

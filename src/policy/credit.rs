@@ -8,8 +8,8 @@ use super::units::MIB;
 /// The limit starts here, at a few chunks.
 const FIRST_LIMIT: usize = 32 * MIB;
 
-/// With the helper's stock, this stays under 128 MiB.
-const USUAL_LIMIT: usize = 92 * MIB;
+/// With the helper's stock and some partly used huge pages, this stays under 128 MiB.
+const USUAL_LIMIT: usize = 88 * MIB;
 
 /// Beyond that, the limit is this share of what was written. With the stock it is under an eighth.
 const SHARE: usize = 12;

@@ -261,3 +261,34 @@ fn scattered(size: usize) -> Block {
         .for_each(|offset| unsafe { block.start().add(offset).write_volatile(1) });
     block
 }
+
+#[test]
+fn khugepaged_cannot_fill_in_a_window() {
+    Child::new().with("HELPER", "off").run(|| {
+        if !gives_huge_pages() {
+            return;
+        }
+        let _dense = blocks(64 * MIB, CHUNK);
+        let thin = Vec::from_iter((0..12).map(|_| scattered(CHUNK)));
+        // A mapping that is open to huge pages has none that lacks just a few small ones.
+        let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let (mut is_ours, mut kib, mut seen) = (false, 0, 0);
+        for line in smaps.lines() {
+            match line.split_once(' ').unwrap() {
+                ("Rss:", amount) => kib = amount.trim_matches([' ', 'k', 'B']).parse().unwrap(),
+                ("VmFlags:", flags) if is_ours && flags.contains("hg") => {
+                    check!(kib % 2048, < 1536);
+                    seen += 1;
+                }
+                (range, _) if range.contains('-') => {
+                    let [start, end] = [0, 1].map(|it| {
+                        usize::from_str_radix(range.split('-').nth(it).unwrap(), 16).unwrap()
+                    });
+                    is_ours = thin.iter().any(|it| (start..end).contains(&it.start().addr()));
+                }
+                _ => {}
+            }
+        }
+        check!(seen, > 0);
+    });
+}
