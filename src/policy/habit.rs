@@ -18,8 +18,9 @@ const BLOCKS_IN_DOUBT: usize = 4;
 const BETWEEN_LOOKS: usize = MIB;
 
 /// A thread that asks for more has had its chance to write what it was given. Another's asking says far
-/// less: it may go through many reused blocks while the first faults in one.
-const TAKERS_LOOK: usize = 8;
+/// less: it may go through many reused blocks while the first faults in one. So where a band has credit
+/// to lose, so many such looks count as one.
+const FULL_LOOK: usize = 8;
 
 /// Reused memory costs nothing new, but would have gone back if the band were known to be thin. So
 /// it is sampled after this much, and then each time that the total is so many times as much.
@@ -154,7 +155,7 @@ impl Habit {
 
     /// Takes the result of a look at `seen`, and returns the verdict if there is one. The `asker` is the thread
     /// that asks for more of this band, if any does. The blocks may still be on their way to being written,
-    /// so to be thin takes more than `patience` looks by the thread that has them, and more by others.
+    /// so to be thin takes more than `patience` [full](FULL_LOOK) looks.
     pub fn judge(
         &mut self,
         seen: &Sample,
@@ -165,10 +166,11 @@ impl Habit {
         if !self.sample.is_complete || self.sample.parts[0] != seen.parts[0] {
             return None;
         }
-        self.sample.looks += if asker == Some(seen.origin.thread) { TAKERS_LOOK } else { 1 };
+        let is_light = self.credit.is_open() && asker != Some(seen.origin.thread);
+        self.sample.looks += if is_light { 1 } else { FULL_LOOK };
         match is_dense {
             true => self.credit.confirm(seen.bytes(), seen.mark),
-            false if self.sample.looks > patience * TAKERS_LOOK => self.credit.write_off(),
+            false if self.sample.looks > patience * FULL_LOOK => self.credit.write_off(),
             false => return None,
         }
         (self.is_thin, self.sample) = (!is_dense, Sample::EMPTY);
@@ -205,10 +207,17 @@ mod tests {
     }
 
     #[test]
-    fn other_threads_have_more_patience_than_the_one_with_the_sample() {
-        let mut habit = Habit::UNKNOWN;
-        habit.offer(0..8 * MIB, by(7));
-        assert_eq!((1..100).find(|_| look(&mut habit, false).is_some()), Some(17));
+    fn credit_outlasts_more_looks_by_threads_that_do_not_have_the_sample() {
+        let looks_until_thin = |has_credit: bool, taker| {
+            let mut habit = Habit::UNKNOWN;
+            habit.credit.confirm(usize::from(has_credit) * MIB, Mark::LATEST);
+            habit.offer(0..8 * MIB, by(taker));
+            (1..100).find(|_| look(&mut habit, false).is_some())
+        };
+        assert_eq!(
+            [(true, 7), (true, 1), (false, 7)].map(|it| looks_until_thin(it.0, it.1)),
+            [17, 3, 3].map(Some)
+        );
     }
 
     #[test]
