@@ -60,7 +60,7 @@ fn a_scope_interleaves() {
 }
 
 /// Grows a block that is placed on `node` through every kind of size, and shrinks it again.
-pub fn stays_when_resized(node: u32, census: fn(&Block) -> Census) {
+pub fn stays_when_resized(node: u32, census: impl Fn(&Block) -> Census) {
     let mut block = with_node(node, || Block::filled(24)).unwrap();
     let mut obstacles = Vec::new();
     for size in [100, 5 * KIB, 200 * KIB, MIB, 9 * MIB, 40 * MIB, 2 * MIB, 64 * KIB, 10] {
