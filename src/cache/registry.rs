@@ -24,6 +24,9 @@ static EMPTIED: Link<Cache> = Link::new();
 static WARM_COUNT: AtomicUsize = AtomicUsize::new(0);
 /// The last cache that [`some`] gave.
 static CURSOR: Link<Cache> = Link::new();
+/// The caches that have lately missed a chunk, and which place is next. Threads that race lose an entry.
+static TAKERS: [Link<Cache>; 8] = [const { Link::new() }; _];
+static NEXT_TAKER: AtomicUsize = AtomicUsize::new(0);
 static REGISTRY: Lock<()> = Lock::new(());
 
 /// Every cache, in use or not.
@@ -56,6 +59,17 @@ pub fn some(most: usize) -> impl Iterator<Item = &'static Cache> + Clone {
         some.clone().last().inspect(|last| CURSOR.set(last));
     }
     some
+}
+
+pub fn note_taker(cache: &'static Cache) {
+    if !takers().any(|taker| core::ptr::eq(taker, cache)) {
+        TAKERS[NEXT_TAKER.fetch_add(1, Relaxed) % TAKERS.len()].set(cache);
+    }
+}
+
+/// The likeliest to hold chunks, where many threads take turns.
+pub fn takers() -> impl Iterator<Item = &'static Cache> {
+    TAKERS.iter().filter_map(Link::get)
 }
 
 pub(super) fn take_warm() -> Option<&'static Cache> {

@@ -3,7 +3,7 @@
 use super::obtain::{self, Reach, insist, obtain};
 use super::reclaim::{Level, reclaim};
 use super::{evidence, writers};
-use crate::cache::{Cache, life, sampling};
+use crate::cache::{Cache, life, registry, sampling};
 use crate::pages::direct::Direct;
 use crate::pages::want::{Purpose, Want};
 use crate::pages::{Arena, Run, contents, mapping, purge};
@@ -196,7 +196,8 @@ pub(super) fn park(cache: &Cache, chunk: Run) {
 }
 
 /// After a miss: frees the chunks that did not fit, so that they coalesce, and opens a slot.
-pub(super) fn note_miss(cache: &Cache) {
+pub(super) fn note_miss(cache: &'static Cache) {
+    registry::note_taker(cache);
     cache.chunk_misses.add(1);
     cache.release_chunks();
     if cache.slots.open_one() {
@@ -268,7 +269,7 @@ pub(super) fn allocate_in_band(
         return map_direct(arena, layout, is_zeroed, 0).map(Large::Direct);
     }
     let cache = cache.filter(|_| is_chunk(layout));
-    cache.map(note_miss);
+    cache.inspect(|cache| note_miss(cache));
     let mut want = want_for(layout, band);
     want.is_zeroed = is_zeroed;
     let run = obtain(arena, &want, reach).ok()?;

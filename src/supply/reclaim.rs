@@ -64,7 +64,8 @@ pub fn reclaim(level: Level, bytes: usize) -> usize {
             if slots::any_are_in_use() {
                 let is_ours =
                     |cache: &&Cache| cache.arena().is_some_and(|it| core::ptr::eq(it, arena));
-                registry::some(AT_A_GLANCE).filter(is_ours).for_each(Cache::release_chunks);
+                let likely = registry::takers().chain(registry::some(AT_A_GLANCE));
+                likely.filter(is_ours).for_each(Cache::release_chunks);
             }
             0
         }

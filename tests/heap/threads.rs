@@ -122,7 +122,7 @@ fn a_pipeline_in_its_stride_takes_no_faults() {
 #[test]
 fn threads_that_take_turns_share_their_chunks() {
     Child::new().with("DECAY", "never").run(|| {
-        let team = Worker::team(32);
+        let team = Worker::team(100);
         for worker in team.iter().chain(&team) {
             worker.run(|| drop(blocks(3 * CHUNK, CHUNK)));
         }
