@@ -326,7 +326,7 @@ impl Bin {
     }
 
     /// Notes an overflow, and says whether there seems to have been no pop since the one before.
-    pub fn is_flooded(&self) -> bool {
+    pub fn note_overflow(&self) -> bool {
         let (before, now) = (self.overflowed_at.load(Relaxed), self.pops() as u16 + 1);
         self.overflowed_at.store(now, Relaxed);
         before == now

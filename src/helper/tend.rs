@@ -30,10 +30,6 @@ pub fn has_work() -> bool {
     pending(WORTH_A_HELPER)
 }
 
-fn idle() -> usize {
-    Arena::all().map(|arena| arena.total(|totals| &totals.idle)).sum()
-}
-
 /// Whether there is a reason for a helper, even with nothing to decay.
 pub fn must_watch() -> bool {
     chore::has_begun() || may_have_to_yield()
@@ -41,8 +37,8 @@ pub fn must_watch() -> bool {
 
 /// Whether memory that will not decay must yield, to a lowered limit or if a cgroup runs short.
 fn may_have_to_yield() -> bool {
-    let is_over = || budget::is_far_past_limit() && idle() >= WORTH_STAYING;
-    (budget::has_cgroup_limit() && idle() >= WORTH_WATCHING) || is_over()
+    let is_over = || budget::is_far_past_limit() && Arena::idle_everywhere() >= WORTH_STAYING;
+    (budget::has_cgroup_limit() && Arena::idle_everywhere() >= WORTH_WATCHING) || is_over()
 }
 
 /// Finishes or drops the work of a helper that will not be back in time for it.
@@ -127,5 +123,5 @@ fn look_at_limits() -> u64 {
     if let lack @ 1.. = headroom.to_keep.min(0).unsigned_abs().max(budget::excess()) {
         reclaim(Level::Short, lack);
     }
-    headroom.safe_for().max(if idle() < WORTH_WATCHING { SELDOM } else { 0 })
+    headroom.safe_for().max(if Arena::idle_everywhere() < WORTH_WATCHING { SELDOM } else { 0 })
 }

@@ -16,7 +16,7 @@ use core::time::Duration;
 /// Milliseconds between looks at whether the program has dropped privileges or narrowed its CPUs.
 const BETWEEN_CHECKS: u64 = 250;
 
-/// How long it stays without work, so that bursts of calls do not each start a thread.
+/// How long it stays without work or a call, so that bursts of calls do not each start a thread.
 const LINGERING: Duration = Duration::from_millis(100);
 
 /// Works until there is nothing left or it has to leave. The main thread had these `privileges`
@@ -27,7 +27,7 @@ pub fn serve(privileges: u64) {
     let mut seat = Seat::new();
     let (mut next_check, mut has_lingered) = (clock::millis() + BETWEEN_CHECKS, false);
     loop {
-        HELPER.listen();
+        has_lingered &= !HELPER.listen();
         if HELPER.is_banned() {
             break;
         }

@@ -121,6 +121,11 @@ impl Arena {
         self.regions().map(|region| pick(&region.totals).load(Relaxed)).sum::<usize>() * PAGE
     }
 
+    /// The bytes of all arenas' idle pages.
+    pub fn idle_everywhere() -> usize {
+        Self::all().map(|arena| arena.total(|totals| &totals.idle)).sum()
+    }
+
     /// The bytes of its resident pages and its direct mappings.
     pub fn resident(&self) -> usize {
         self.total(|totals| &totals.resident) + self.counters.direct.load(Relaxed)

@@ -8,7 +8,7 @@ use super::want::{Purpose, Source, Taken, Want};
 use super::{contents, strays};
 use crate::policy::backing::Backing;
 use crate::policy::band::Band;
-use crate::policy::page_map::{Fit, State, WHOLE, huge_pages_within, pages_of, whole_if};
+use crate::policy::page_map::{Fit, HugePage, State, WHOLE, huge_pages_within, pages_of, whole_if};
 use crate::policy::units::{HUGE_PAGE, PAGE, PAGES_PER_HUGE_PAGE};
 use crate::process::budget::{self, Shortage};
 use crate::process::huge_pages;
@@ -28,6 +28,8 @@ pub struct Claim {
     pub run: Run,
     /// The bytes of those.
     pub fresh: usize,
+    /// The bytes of those that are resident and have never been written.
+    stock: usize,
 }
 
 impl Claim {
@@ -42,10 +44,9 @@ impl Claim {
             if let Some(pages) = want.find(&locked, Fit::Any) {
                 let pages = extend(&locked, pages)?;
                 let fresh = locked.count(&pages, |huge| !huge.resident) * PAGE;
-                return Some(
-                    budget::charge(fresh)
-                        .map(|()| Self { run: want.take(&mut locked, &pages, 0), fresh }),
-                );
+                let stock = locked.count(&pages, HugePage::stock) * PAGE;
+                let take = |()| Self { run: want.take(&mut locked, &pages, 0), fresh, stock };
+                return Some(budget::charge(fresh).map(take));
             }
             let known = locked.map.pages().end;
             drop(locked);
@@ -129,10 +130,9 @@ pub fn bar(region: &'static Region, pages: Range<usize>) {
 /// A huge page that is partly resident has small pages, and keeps them until it is collapsed.
 fn prepare(mut claim: Claim, want: &Want, backing: Backing) -> Taken {
     if want.is_untouched {
-        claim.fresh += contents::wipe(&claim.run);
+        (claim.fresh, claim.stock) = (claim.fresh + contents::wipe(&claim.run), 0);
     }
     let (region, pages) = (claim.run.region(), claim.run.range());
-    let stock = region.lock().count(&pages, |huge| huge.resident & !huge.dirty) * PAGE;
     let head = pages.start..pages.end.min(pages.start.saturating_add(backing.huge / PAGE));
     let mut huge_bytes = 0;
     let mut to_check = None;
@@ -162,7 +162,7 @@ fn prepare(mut claim: Claim, want: &Want, backing: Backing) -> Taken {
     let source = match (claim.fresh, bet) {
         (0, _) => Source::Reused,
         (fresh, 0) => Source::Thin(fresh),
-        (_, bet) => Source::Bet((bet + stock).min(want.pages.bytes())),
+        (_, bet) => Source::Bet((bet + claim.stock).min(want.pages.bytes())),
     };
     let patched = if backing.huge > 0 { claim.fresh.saturating_sub(huge_bytes) } else { 0 };
     Taken { run: claim.finish(want, backing.prefault), source, patched }

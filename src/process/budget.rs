@@ -91,6 +91,18 @@ pub fn note_fresh(bytes: usize) {
     FRESH.fetch_add(bytes as u64, Relaxed);
 }
 
+/// Whether the heap is so many `bytes` over the least that this has seen since it last said so. It does
+/// say so the first time.
+pub fn has_grown_by(bytes: usize) -> bool {
+    static LEAST: AtomicUsize = AtomicUsize::new(0);
+    let (size, least) = (charged(), LEAST.load(Relaxed));
+    let has_grown = least == 0 || size >= least + bytes;
+    if has_grown || size < least {
+        LEAST.store(size, Relaxed);
+    }
+    has_grown
+}
+
 /// So little of the heap that it is not worth other threads' time to take it from them.
 pub fn negligible() -> usize {
     charged() / 16
@@ -181,6 +193,14 @@ impl Gauge {
         self.level.fetch_sub(bytes, Relaxed).saturating_sub(bytes)
     }
 
+    /// Notes that `bytes` more are in use, without a reading.
+    fn spend(&self, bytes: usize) {
+        let less = |before: isize| Some(before.saturating_sub_unsigned(bytes).max(isize::MIN / 4));
+        for figure in [&self.allowance, &self.level] {
+            _ = figure.fetch_update(Relaxed, Relaxed, less);
+        }
+    }
+
     /// Makes the next caller read afresh.
     pub fn expire(&self) {
         self.allowance.store(-1, Relaxed);
@@ -221,6 +241,11 @@ pub fn headroom_after(bytes: usize) -> Headroom {
     let to_prefault = TO_PREFAULT.after(bytes, || read_headroom().to_prefault);
     let bytes = bytes.min(isize::MAX as usize / 2) as isize;
     Headroom { to_prefault, to_keep: TO_KEEP.load(Relaxed).saturating_sub(bytes) }
+}
+
+/// Does for [`headroom_after`] where the answer is of no use.
+pub fn spend_headroom(bytes: usize) {
+    TO_PREFAULT.spend(bytes);
 }
 
 /// Whether the system was near a limit when last asked.

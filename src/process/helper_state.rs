@@ -98,10 +98,11 @@ impl HelperState {
 
 /// For whoever has entered.
 impl HelperState {
-    /// Takes the calls so far. The caller then looks for work.
-    pub fn listen(&self) {
-        self.word.fetch_and(!(CALLED | URGENT), AcqRel);
+    /// Takes the calls so far, and says whether there were any. The caller then looks for work.
+    pub fn listen(&self) -> bool {
+        let word = self.word.fetch_and(!(CALLED | URGENT), AcqRel);
         fence(SeqCst);
+        word & CALLED != 0
     }
 
     pub fn is_banned(&self) -> bool {

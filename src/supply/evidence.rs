@@ -156,15 +156,18 @@ impl Evidence {
 pub(super) fn review(want: &Want) {
     #[cold]
     fn look(band: Band, sample: &Sample, asker: Option<u32>) {
-        let pagemap = open_pagemap(band);
-        let mut parts = sample.parts().iter().map(|part| Extent::between(part.start, part.end));
-        let all = parts.clone();
-        let is_dense = pagemap.as_ref().is_some_and(|pagemap| match sample.one_suffices {
-            true => parts.any(|part| are_dense(pagemap, [part].into_iter())),
-            false => are_dense(pagemap, parts),
-        });
-        if let Some(pagemap) = pagemap.filter(|_| is_dense && settings().plan.has_choice()) {
-            all.filter(|&part| are_dense(&pagemap, [part].into_iter()))
+        let parts = sample.parts().iter().map(|part| Extent::between(part.start, part.end));
+        let is_written = |pagemap: &Pagemap| match sample.one_suffices {
+            true => parts.clone().any(|part| are_dense(pagemap, [part].into_iter())),
+            false => are_dense(pagemap, parts.clone()),
+        };
+        // What is not even resident has not been written, and that is far cheaper to ask.
+        let may_be = Pagemap::rough().as_ref().is_none_or(is_written);
+        let witness = may_be.then(|| open_pagemap(band)).flatten().filter(is_written);
+        let is_dense = witness.is_some();
+        if let Some(pagemap) = witness.filter(|_| settings().plan.has_choice()) {
+            parts
+                .filter(|&part| are_dense(&pagemap, [part].into_iter()))
                 .for_each(|part| writers::observe_sample(band, part, sample.is_window));
         }
         // The thread with the sample may hand two more blocks to each other thread before any is written.
@@ -256,13 +259,15 @@ pub(super) fn is_barely_written(extent: Extent, size: usize) -> bool {
     if guess_barely_written(size) {
         return true;
     }
-    let (all, mut written) = (probes(extent, FEW_PROBES).map(|probe| probe.len).sum::<usize>(), 0);
-    let answer = Pagemap::open().is_some_and(|pagemap| {
+    let all: usize = probes(extent, FEW_PROBES).map(|probe| probe.len).sum();
+    let says_so = |pagemap: Pagemap| {
+        let mut written = 0;
         probes(extent, FEW_PROBES).all(|probe| {
             written += pagemap.written(probe);
             written < all / 8
         })
-    });
+    };
+    let answer = Pagemap::rough().is_some_and(says_so) || Pagemap::open().is_some_and(says_so);
     let before = Hunch::from_bits(hunch(size).load(Relaxed));
     hunch(size).store(before.after_answer(answer).bits(), Relaxed);
     answer

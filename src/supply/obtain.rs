@@ -194,10 +194,13 @@ fn grow(home: &'static Arena, want: &Want, reach: Reach) -> Result<Taken, Shorta
 
 fn grow_in(arena: &'static Arena, want: &Want) -> Result<Taken, Shortage> {
     let bytes = want.pages.bytes();
-    let has_room = budget::charged() + bytes < TOO_SMALL_TO_ASK || make_room(bytes);
+    let backing = |has_room| {
+        let was_short = arena.site.node().is_some_and(page_cache::was_short);
+        evidence::backing_for(want, arena.site, has_room, was_short)
+    };
+    let has_room = make_room_if_needed(bytes, || backing(true) != Backing::THIN);
     page_cache::expect(arena, want);
-    let was_short = arena.site.node().is_some_and(page_cache::was_short);
-    let mut backing = evidence::backing_for(want, arena.site, has_room, was_short);
+    let mut backing = backing(has_room);
     let has_none = |node| !page_cache::has_huge_pages(node, bytes.min(backing.huge));
     if backing.huge > 0 && !backing.prefault && arena.site.node().is_some_and(has_none) {
         backing = Backing::THIN;
@@ -226,6 +229,21 @@ fn grow_in(arena: &'static Arena, want: &Want) -> Result<Taken, Shortage> {
         }
         result => result,
     }
+}
+
+/// Does [`make_room`] where the answer could matter. It can't for a heap that only takes again what it has
+/// given back, `bets` on none of it, and has next to nothing to spare.
+fn make_room_if_needed(bytes: usize, bets: impl FnOnce() -> bool) -> bool {
+    let size = budget::charged() + bytes;
+    if size < TOO_SMALL_TO_ASK {
+        return true;
+    }
+    let has_spare = || Arena::idle_everywhere() >= TOO_SMALL_TO_ASK + size / 16;
+    if budget::has_grown_by(TOO_SMALL_TO_ASK) || budget::memory_is_low() || has_spare() || bets() {
+        return make_room(bytes);
+    }
+    budget::spend_headroom(bytes);
+    true
 }
 
 /// Gives back free pages that keep `bytes` from fitting on the arena's node, and says whether the

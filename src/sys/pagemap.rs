@@ -31,14 +31,19 @@ impl Page {
 pub struct Pagemap(Option<File>);
 
 impl Pagemap {
-    /// A process that has changed its user is locked out of its own page map, and asks `mincore`
-    /// unless a filter might kill it for that.
+    /// A process that has changed its user is locked out of its own page map, and gets the rough one.
     pub fn open() -> Option<Self> {
         // SAFETY: the call only returns a setting.
         let is_locked_out =
             || unsafe { call(libc::SYS_prctl, [libc::PR_GET_DUMPABLE as usize]) } != Ok(1);
         let file = File::open(format_args!("/proc/thread-self/pagemap"));
-        (file.is_some() || (is_locked_out() && !sandbox::is_filtered())).then_some(Self(file))
+        file.map(|file| Self(Some(file))).or_else(|| is_locked_out().then(Self::rough)?)
+    }
+
+    /// `mincore`, which needs no file, but takes a page that was only read for one that was written. A filter
+    /// might kill for it.
+    pub fn rough() -> Option<Self> {
+        (!sandbox::is_filtered()).then_some(Self(None))
     }
 
     /// Whether a page that was only read is told from one that was written.
@@ -118,8 +123,8 @@ mod tests {
             page(7).read_volatile();
         }
         assert_eq!(pagemap.written(extent), 4 * size);
-        if !sandbox::is_filtered() {
-            assert_eq!(Pagemap(None).written(extent), 5 * size);
+        if let Some(rough) = Pagemap::rough() {
+            assert_eq!(rough.written(extent), 5 * size);
         }
     }
 }
