@@ -47,7 +47,7 @@ pub struct Bin {
     swept: AtomicU16,
     /// `top` as the last sweep saw it.
     seen: AtomicU32,
-    /// The count of pops at the latest overflow, plus one.
+    /// The count of pops at the latest overflow, plus one, or zero.
     overflowed_at: AtomicU16,
 }
 
@@ -330,6 +330,13 @@ impl Bin {
         let (before, now) = (self.overflowed_at.load(Relaxed), self.pops() as u16 + 1);
         self.overflowed_at.store(now, Relaxed);
         before == now
+    }
+
+    /// Whether there has been an overflow since the last call.
+    pub fn take_overflow(&self) -> bool {
+        let has_overflowed = self.overflowed_at.load(Relaxed) != 0;
+        self.overflowed_at.store(0, Relaxed);
+        has_overflowed
     }
 
     /// Moves to the stack that follows the first of `entries`, or to none.

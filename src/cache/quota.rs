@@ -1,7 +1,8 @@
 //! The one cap on what all threads' bins may hold.
 //!
 //! A bin's capacity is granted from it, and comes back when the bin is swept. At the cap, a thread
-//! with less than an even share may still grow, and those with more shrink as they miss.
+//! with less than an even share may still grow, and those with more shrink as they miss. Pooled bins
+//! are exempt, and only threads with little of the heap have any.
 
 use crate::policy::bins;
 use crate::process::budget;
@@ -9,6 +10,7 @@ use crate::process::settings::settings;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 static GRANTED: AtomicUsize = AtomicUsize::new(0);
+static EXEMPT: AtomicUsize = AtomicUsize::new(0);
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 
 /// How many threads have a cache.
@@ -25,18 +27,34 @@ pub fn granted() -> usize {
     GRANTED.load(Relaxed)
 }
 
-/// How many of them can run at once.
+/// Those that count against the cap.
+fn counted() -> usize {
+    granted().saturating_sub(EXEMPT.load(Relaxed))
+}
+
+/// How many threads can run at once.
 pub fn busy() -> usize {
     threads().min(settings().cpus)
 }
 
-pub fn cap() -> usize {
+fn cap() -> usize {
     bins::cap(budget::charged(), busy())
+}
+
+pub fn is_overdrawn() -> bool {
+    counted() > cap()
+}
+
+/// Notes that a bin's exempt capacity has changed, in bytes.
+pub(super) fn exempt(before: usize, after: usize) {
+    if before != after {
+        EXEMPT.fetch_add(after.wrapping_sub(before), Relaxed);
+    }
 }
 
 /// The bytes of the heap outside the bins, for each thread.
 pub fn heap_per_thread() -> usize {
-    budget::charged().saturating_sub(granted()) / threads().max(1)
+    budget::charged().saturating_sub(counted()) / threads().max(1)
 }
 
 /// One cache's part. It changes under the cache's lock.
@@ -50,7 +68,7 @@ impl Share {
     /// Whether the cache may have its present share and so many bytes `more`.
     #[inline]
     pub fn allows(&self, more: usize) -> bool {
-        granted() + more <= cap() || self.bytes() + more <= cap() / threads().max(1)
+        counted() + more <= cap() || self.bytes() + more <= cap() / threads().max(1)
     }
 
     pub(super) fn change(&self, before: usize, after: usize) {

@@ -2,11 +2,11 @@
 
 use super::bin::Bin;
 use super::countdown::Countdown;
-use super::quota::Share;
+use super::quota::{self, Share};
 use super::slots::Slots;
 use super::stacks::{FIRST_ENTRIES, Stacks};
 use crate::pages::{Arena, Run};
-use crate::policy::bins::{OUTBOUND_BYTES, OUTBOUND_SIZE};
+use crate::policy::bins::{OUTBOUND_BYTES, OUTBOUND_SIZE, is_pooled};
 use crate::policy::class::Class;
 use crate::process::permanent::Link;
 use crate::process::placement::Wishes;
@@ -14,7 +14,7 @@ use crate::spans::{Shard, home};
 use crate::sys::lock::Lock;
 use crate::sys::sync;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 /// A count with one writer at a time, which so needs no atomic addition.
 pub struct Count(AtomicU64);
@@ -48,8 +48,6 @@ pub struct Cache {
     pub owner: AtomicU16,
     /// The thread's arena depends on its CPU.
     pub roams: AtomicBool,
-    /// How many larger classes a medium one may borrow from.
-    pub lenders: AtomicU8,
     /// Bytes that have entered and left `outbound`.
     pub posted: Count,
     pub delivered: Count,
@@ -181,8 +179,12 @@ impl Cache {
             // SAFETY: as the caller promises.
             unsafe { guarded.stacks.lengthen(&self.first_stacks, all, bin, capacity) };
         }
-        let before = Self::weight(class, bin.capacity());
-        self.share.change(before, Self::weight(class, bin.set_capacity(capacity)));
+        let (before, after) = (bin.capacity(), bin.set_capacity(capacity));
+        let weight = |blocks| Self::weight(class, blocks);
+        let exempt =
+            |blocks| class.filter(|&it| is_pooled(it, blocks)).map_or(0, |_| weight(blocks));
+        self.share.change(weight(before), weight(after));
+        quota::exempt(exempt(before), exempt(after));
     }
 
     /// Frees the blocks of every closed bin, and returns their capacity to the quota.

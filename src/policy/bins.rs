@@ -4,6 +4,10 @@
 //! batch. One that overflows goes further, so that a program that builds a structure and drops it,
 //! over and over, seldom goes to the spans at all. A long one that keeps overflowing even so is given
 //! less and less room, until it next runs empty. All bins together have one [`cap`].
+//!
+//! A bin of medium blocks is so short that a random demand for them makes it miss on a third of all calls.
+//! One that overflows and then runs empty is therefore *pooled*: it becomes longer, outside the cap, and
+//! borrows from the pooled bins of larger classes. Their ups and downs cancel out, so they hold little.
 
 use super::class::{Class, TINY_MAX};
 use super::units::{KIB, MIB};
@@ -98,15 +102,23 @@ pub fn room_after_flush(blocks: usize) -> usize {
     (blocks - blocks / 4).max(FLOODED_BLOCKS)
 }
 
-/// A block of a class above this size may be served from the bins of the next few classes, if its own
-/// is empty. Such bins hold few blocks each, and would otherwise miss on a third of all calls.
-pub const BORROWING_MIN: usize = 8 * KIB;
-pub const LENDERS: usize = 4;
+/// Bins of classes above this size may be pooled, and then have this capacity, which they never reach otherwise.
+pub const POOLED_SIZE_MIN: usize = 8 * KIB;
+pub const POOLED_BLOCKS: usize = MOST_BYTES / POOLED_SIZE_MIN;
 
-/// How many of those lend in a heap of `bytes`, if so many threads can be `busy` at once. Borrowing makes
-/// blocks a fourteenth larger on average, so it stops once that is more than a few mebibytes for each.
-pub fn lenders(bytes: usize, busy: usize) -> usize {
-    if bytes <= busy.max(1) * 48 * MIB { LENDERS } else { 0 }
+/// So many classes may lend to a smaller one, which so gets three times its size at most. With fewer, the
+/// pool holds more than that saves.
+pub const LENDERS: usize = 12;
+
+#[inline(always)]
+pub fn is_pooled(class: Class, capacity: usize) -> bool {
+    capacity == POOLED_BLOCKS && class.size() > POOLED_SIZE_MIN
+}
+
+/// Whether the bin of `class` may be pooled, for a thread whose shard has so many `bytes` in use. Borrowing
+/// makes blocks larger, so it stops once that would be more than a few mebibytes.
+pub fn may_pool(class: Class, bytes: usize) -> bool {
+    class.size() > POOLED_SIZE_MIN && bytes <= 48 * MIB
 }
 
 /// How many blocks of `class` a refill moves.
@@ -117,6 +129,16 @@ pub fn refill_batch(class: Class, capacity: usize) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_bin_passes_for_a_pooled_one_by_growing() {
+        for class in Class::all() {
+            let grow =
+                |&capacity: &usize| Some(next_capacity(Some(class), capacity, Miss::Full, true));
+            let mut capacities = core::iter::successors(Some(0), grow).take(20);
+            assert!(!capacities.any(|capacity| is_pooled(class, capacity)));
+        }
+    }
 
     #[test]
     fn no_bin_that_cannot_be_swept_grows_past_sixteen_kibibytes_or_blocks() {

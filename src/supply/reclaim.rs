@@ -147,7 +147,7 @@ fn gather_hoards(arena: &'static Arena, growth: usize) {
     {
         GROWN.store(0, Relaxed);
         // A bin with less is not worth its owner's next miss, unless many such have used up the quota.
-        let worth_taking = if quota::granted() > quota::cap() { 2 * KIB } else { 32 * KIB };
+        let worth_taking = if quota::is_overdrawn() { 2 * KIB } else { 32 * KIB };
         let is_hoard = |cache: &Cache, bin: &Bin, class: Option<Class>| {
             cache.bytes_in(bin, class) >= worth_taking && bin.was_idle()
         };

@@ -5,15 +5,14 @@ use crate::cache::bin::{Bin, LAP, rarely};
 use crate::cache::{Cache, Guarded, life, quota};
 use crate::pages::{Arena, Run};
 use crate::policy::bins::{
-    BORROWING_MIN, LENDERS, Miss, OUTBOUND_SIZE_MAX, TRICKLE, TRICKLING, assured_capacity,
-    flush_batch, lenders, next_capacity, refill_batch, room_after_flush,
+    LENDERS, Miss, OUTBOUND_SIZE_MAX, POOLED_BLOCKS, POOLED_SIZE_MIN, TRICKLE, TRICKLING,
+    assured_capacity, flush_batch, is_pooled, may_pool, next_capacity, refill_batch,
+    room_after_flush,
 };
 use crate::policy::class::Class;
-use crate::process::budget;
 use crate::process::helper_state::HELPER;
 use crate::spans::{self, Batch, Block, Client, Shard, Shards, home};
 use crate::sys::{stderr, sync};
-use core::hint::select_unpredictable;
 use core::sync::atomic::Ordering::Relaxed;
 
 /// A block, and whether it is known to hold zeroes.
@@ -29,18 +28,18 @@ pub unsafe fn take(class: Class) -> Option<Block> {
     unsafe { life::current().bin(class).pop() }
 }
 
-/// The class to serve a block of `class` and `align` from: its own, unless this thread has none of
-/// those and one that is a little larger. The block's tag then says what it is.
+/// The class to serve a block of `class` and `align` from: its own, unless that bin is empty and can
+/// borrow. The block's tag then says what it is.
 #[inline]
 pub fn best_stocked(class: Class, align: usize) -> Class {
-    // Each class above a size is a multiple of an eighth of it. Sizes are too random for branches.
-    let may_borrow = (class.size() > BORROWING_MIN) & (align <= BORROWING_MIN / 8);
     let cache = life::current();
-    let lenders = select_unpredictable(may_borrow, cache.lenders.load(Relaxed), 0);
-    let last = (class.index() + usize::from(lenders)).min(Class::COUNT - 1);
-    let candidates =
-        (0..=LENDERS).filter_map(|step| Class::from_index(last.min(class.index() + step)));
-    candidates.rfold(class, |best, it| select_unpredictable(cache.bin(it).can_pop(), it, best))
+    let is_pooled = |class| is_pooled(class, cache.bin(class).capacity());
+    // Each class above a size is a multiple of an eighth of it.
+    if cache.bin(class).can_pop() || !is_pooled(class) || align > POOLED_SIZE_MIN / 8 {
+        return class;
+    }
+    let mut larger = (1..LENDERS + 1).map_while(|step| Class::from_index(class.index() + step));
+    larger.find(|&it| cache.bin(it).can_pop() && is_pooled(it)).unwrap_or(class)
 }
 
 /// Undoes a [`take`] that failed.
@@ -145,9 +144,6 @@ pub fn refill(class: Class) -> Option<Found> {
     if let Some(block) = unsafe { bin.pop_again() } {
         return Some((block, false));
     }
-    if class.size() > BORROWING_MIN {
-        cache.lenders.store(lenders(budget::charged(), quota::busy()) as u8, Relaxed);
-    }
     let is_empty = bin.len() == 0;
     cache.small_misses.add(is_empty.into());
     let attempt = |offered: Option<_>, is_first: bool| {
@@ -217,9 +213,14 @@ fn with_bin<R>(cache: &Cache, bin: &Bin, work: impl FnOnce(&mut Guarded) -> R) -
 /// The cache is this thread's, and has `guarded` and the bin.
 #[inline]
 unsafe fn adjust(cache: &Cache, guarded: &mut Guarded, bin: &Bin, kind: Option<Class>, miss: Miss) {
-    let present = bin.capacity();
-    let wanted = next_capacity(kind, present, miss, !sync::heavy_fence_refused()).max(present);
+    let (before, is_sweepable) = (bin.capacity(), !sync::heavy_fence_refused());
+    let was_pooled = kind.is_some_and(|class| is_pooled(class, before));
+    let is_restless = was_pooled || (miss == Miss::Empty && bin.take_overflow());
+    let present = if was_pooled { 0 } else { before };
+    let wanted = next_capacity(kind, present, miss, is_sweepable).max(present);
+    let held = || cache.shard().map_or(usize::MAX, |shard| shard.sums().held);
     let capacity = match kind {
+        Some(class) if is_restless && is_sweepable && may_pool(class, held()) => POOLED_BLOCKS,
         Some(_) if cache.share.allows(Cache::weight(kind, wanted - present)) => wanted,
         Some(class) => {
             let kept = if cache.share.allows(0) { present } else { present / 2 };
@@ -227,7 +228,7 @@ unsafe fn adjust(cache: &Cache, guarded: &mut Guarded, bin: &Bin, kind: Option<C
         }
         None => wanted,
     };
-    if capacity != present {
+    if capacity != before {
         // SAFETY: as the caller promises.
         unsafe { cache.resize(guarded, bin, kind, capacity) };
     }
@@ -253,12 +254,13 @@ pub fn flush(block: Block) {
             stderr::double_free(block.address());
         }
         let (len, from) = (bin.len(), cache.arena());
-        if is_heavy || (len >= bin.room() && len > 0) {
+        let is_full = is_heavy || len >= bin.room();
+        let is_flooded = is_full && bin.note_overflow();
+        if is_full && len > 0 {
             if kind.is_none() {
                 cache.delivered.add(cache.outbound_bytes() as u64);
                 bin.shed(len, |batch| home::post(batch, from));
-            } else if bin.note_overflow() && TRICKLING.contains(&len) && len < bin.room() + TRICKLE
-            {
+            } else if is_flooded && TRICKLING.contains(&len) && len < bin.room() + TRICKLE {
                 bin.skim(TRICKLE, |batch| _ = home::send(batch, from));
             } else {
                 bin.set_room(room_after_flush(len));

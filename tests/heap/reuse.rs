@@ -175,17 +175,48 @@ fn a_chunk_in_one_of_a_hundred_caches_is_found_within_a_few_growths() {
     });
 }
 
+/// Makes the bin for `size` overflow and run empty, and returns blocks that leave it so.
+fn unsettled(size: usize) -> Vec<Block> {
+    let many = || Vec::from_iter((0..8).map(|_| Block::filled(size)));
+    drop(many());
+    many()
+}
+
 #[test]
-fn in_a_small_heap_a_medium_block_is_borrowed_from_a_larger_size_and_goes_back_to_it() {
+fn a_medium_block_is_borrowed_only_among_sizes_in_unsteady_demand() {
     in_child(|| {
         let place = |size| Block::filled(size).start();
-        let larger = [place(44 * KIB), place(44 * KIB)][1];
-        assert_eq!([place(40 * KIB), place(44 * KIB)], [larger; 2]);
-        assert_ne!(place(28 * KIB), larger);
-        assert_ne!(Block::try_aligned(40 * KIB, 8 * KIB).unwrap().start(), larger);
+        let _held = [16, 44, 64].map(|size| unsettled(size * KIB));
+        let larger = place(64 * KIB);
+        assert_eq!([place(44 * KIB), place(64 * KIB)], [larger; 2]);
+        assert_ne!(place(16 * KIB), larger, "it is too large");
+        assert_ne!(place(60 * KIB), larger, "no such block has been freed");
+        assert_ne!(Block::try_aligned(44 * KIB, 4 * KIB).unwrap().start(), larger);
+    });
+}
 
-        let _large_heap = blocks(256 * MIB, 200 * KIB);
-        let larger = [place(44 * KIB), place(44 * KIB)][1];
-        assert_ne!(place(40 * KIB), larger);
+#[test]
+fn a_thread_with_a_large_heap_stops_borrowing() {
+    in_child(|| {
+        let _held = [72, 128].map(|size| unsettled(size * KIB));
+        let before = resident();
+        let keep = |_| (drop(Block::filled(128 * KIB)), Block::filled(72 * KIB)).1;
+        let kept = Vec::from_iter((0..4000).map(keep));
+        assert!(resident() - before < kept.len() * 72 * KIB + 48 * MIB);
+    });
+}
+
+#[test]
+fn churn_of_medium_blocks_seldom_misses() {
+    in_child(|| {
+        let mut rng = Rng::with_seed(1);
+        let mut table = [(); 256].map(|()| None);
+        for _ in 0..100_000 {
+            let (place, least) = (rng.usize(..table.len()), KIB << rng.u8(..8));
+            table[place] = None;
+            table[place] = Some(Block::new(rng.usize(least..2 * least)));
+        }
+        let misses = numaheap::stats().small_misses;
+        assert!(misses < 3000, "{misses} misses");
     });
 }
