@@ -162,7 +162,8 @@ pub(super) fn review(want: &Want) {
             false => are_dense(pagemap, parts.clone()),
         };
         // What is not even resident has not been written, and that is far cheaper to ask.
-        let may_be = Pagemap::rough().as_ref().is_none_or(is_written);
+        let may_be =
+            Pagemap::rough().is_none_or(|it| !parts.clone().all(|part| is_bare(&it, part)));
         let witness = may_be.then(|| open_pagemap(band)).flatten().filter(is_written);
         let is_dense = witness.is_some();
         if let Some(pagemap) = witness.filter(|_| settings().plan.has_choice()) {
@@ -242,6 +243,15 @@ fn are_dense(pagemap: &Pagemap, extents: impl Iterator<Item = Extent> + Clone) -
     })
 }
 
+/// Whether less than an eighth of `extent` has been written.
+fn is_bare(pagemap: &Pagemap, extent: Extent) -> bool {
+    let (all, mut written) = (probes(extent, FEW_PROBES).map(|probe| probe.len).sum::<usize>(), 0);
+    probes(extent, FEW_PROBES).all(|probe| {
+        written += pagemap.written(probe);
+        written < all / 8
+    })
+}
+
 /// It is kept with the band that is not zeroed, since `free` is not told which a block was.
 fn hunch(size: usize) -> &'static AtomicU32 {
     &SUMMARIES[Band::of(size, false).index()].barely_written
@@ -253,20 +263,13 @@ fn guess_barely_written(size: usize) -> bool {
     guess.inspect(|left| hunch(size).store(left.bits(), Relaxed)).is_some()
 }
 
-/// Whether less than an eighth of `extent` has been written, which is of use for a block of `size`. If
-/// that is a wrong guess, its pages are faulted in once more.
+/// Whether `extent` [is bare](is_bare), which is of use for a block of `size`. If that is a wrong guess, its
+/// pages are faulted in once more.
 pub(super) fn is_barely_written(extent: Extent, size: usize) -> bool {
     if guess_barely_written(size) {
         return true;
     }
-    let all: usize = probes(extent, FEW_PROBES).map(|probe| probe.len).sum();
-    let says_so = |pagemap: Pagemap| {
-        let mut written = 0;
-        probes(extent, FEW_PROBES).all(|probe| {
-            written += pagemap.written(probe);
-            written < all / 8
-        })
-    };
+    let says_so = |pagemap| is_bare(&pagemap, extent);
     let answer = Pagemap::rough().is_some_and(says_so) || Pagemap::open().is_some_and(says_so);
     let before = Hunch::from_bits(hunch(size).load(Relaxed));
     hunch(size).store(before.after_answer(answer).bits(), Relaxed);

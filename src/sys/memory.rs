@@ -160,14 +160,13 @@ pub fn align_code() {
     }
 }
 
-/// Starts to bring the line at `address` into the CPU's caches.
+/// Starts to bring the line at `address` into the CPU's caches, for writing.
 #[inline(always)]
 pub fn prefetch(#[allow(unused_variables, reason = "on other processors")] address: usize) {
     // SAFETY: a prefetch has no effect that a program can see, and never faults.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(core::ptr::without_provenance(address));
+        core::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     // SAFETY: as above.
     #[cfg(target_arch = "aarch64")]

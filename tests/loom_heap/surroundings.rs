@@ -32,6 +32,8 @@ pub mod memory {
         Ok(())
     }
 
+    pub fn prefetch(_: usize) {}
+
     pub fn pointer<T>(address: usize) -> *mut T {
         std::ptr::with_exposed_provenance_mut(address)
     }
@@ -44,6 +46,10 @@ pub mod bins {
 
     pub fn cap(_: usize, _: usize) -> usize {
         usize::MAX
+    }
+
+    pub fn is_pooled(_: super::class::Class, _: usize) -> bool {
+        false
     }
 }
 
