@@ -13,7 +13,7 @@ use crate::process::settings::settings;
 use crate::process::{budget, fallback, pinned};
 use crate::report::{Fallback, NodeStats, Stats};
 use crate::spans::{Shard, Shards, home};
-use crate::supply::{cleared, evidence};
+use crate::supply::evidence;
 use crate::sys::call::Errno;
 use crate::sys::{memory, sync};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -122,9 +122,7 @@ fn figures_of(arena: &'static Arena, all_held: &mut usize) -> NodeStats {
     let mut figures = NodeStats {
         resident: resident_in(arena),
         peak: counters.peak.get(),
-        cached: sum(home::remote_bytes)
-            + cleared::bytes_of(arena)
-            + LAYER.get().map_or(0, |layer| (layer.cached_in)(arena)),
+        cached: sum(home::remote_bytes) + LAYER.get().map_or(0, |layer| (layer.cached_in)(arena)),
         idle: arena.total(|totals| &totals.idle) + sum(|shard| shard.sums().spare),
         huge: arena.total(|totals| &totals.huge),
         stock: arena.total(|totals| &totals.stock),

@@ -6,7 +6,6 @@ use crate::options::HelperMode;
 use crate::process::helper_state::HELPER;
 use crate::process::placement::Site;
 use crate::process::settings::settings;
-use crate::supply::cleared;
 use crate::supply::stock::{self, Stockist};
 use crate::sys::ids::CpuSet;
 use crate::sys::topology::Topology;
@@ -39,7 +38,7 @@ pub fn serve(privileges: u64) {
             }
             next_check = clock::millis() + BETWEEN_CHECKS;
         }
-        let is_busy = cleared::fill_order() | stockist.restock(|arena| seat.move_to(arena.site));
+        let is_busy = stockist.restock(|arena| seat.move_to(arena.site));
         let stocking = is_busy.then_some(Duration::ZERO);
         let wait = [stocking, surveyor.work(), tender.work()].into_iter().flatten().min();
         if wait.is_none() && has_lingered && HELPER.try_leave() {

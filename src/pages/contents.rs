@@ -42,9 +42,9 @@ pub fn has_been_used(run: &Run) -> bool {
 
 /// Makes a new run read as zeroes. Only what has been used before needs anything done. It is written
 /// to if that `is_worth_writing`, which is also told whether it is known to be in RAM. Otherwise it
-/// is discarded, and becomes `band`'s. Returns the bytes that were written.
-pub fn clear(run: &Run, band: Band, is_worth_writing: impl Fn(Extent, bool) -> bool) -> usize {
-    let (region, mut written) = (run.region(), 0);
+/// is discarded, and becomes `band`'s. Says whether anything was written to.
+pub fn clear(run: &Run, band: Band, is_worth_writing: impl Fn(Extent, bool) -> bool) -> bool {
+    let (region, mut has_written) = (run.region(), false);
     for dirty in region.stretches(run.range(), |huge| huge.dirty) {
         let (extent, is_faulted) =
             (region.extent(&dirty), !region.lock().any(&dirty, |it| !it.faulted));
@@ -57,7 +57,7 @@ pub fn clear(run: &Run, band: Band, is_worth_writing: impl Fn(Extent, bool) -> b
             let Some(gone) = gone else {
                 zero(extent);
                 region.lock().edit(&dirty, |huge, mask| huge.faulted |= mask);
-                written += extent.len;
+                has_written = true;
                 continue;
             };
             budget::note_fresh(gone.len);
@@ -66,7 +66,7 @@ pub fn clear(run: &Run, band: Band, is_worth_writing: impl Fn(Extent, bool) -> b
         }
         region.lock().edit(&pages_of(&huge_pages_within(&dirty)), |huge, _| huge.band = band);
     }
-    written
+    has_written
 }
 
 /// # Safety

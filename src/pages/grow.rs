@@ -69,13 +69,13 @@ impl Claim {
     pub fn finish(mut self, want: &Want, is_prefaulted: bool) -> Run {
         let counters = &self.run.region().account.counters;
         if is_prefaulted {
-            let by = match want.is_the_helpers {
-                true => &counters.prefaulted_by_helper,
-                false => &counters.prefaulted_by_workers,
+            let by = match want.purpose {
+                Purpose::Stock => &counters.prefaulted_by_helper,
+                _ => &counters.prefaulted_by_workers,
             };
             by.fetch_add(self.fresh as u64, Relaxed);
         }
-        if !want.is_the_helpers && want.purpose != Purpose::Reserve {
+        if !matches!(want.purpose, Purpose::Stock | Purpose::Reserve) {
             budget::note_fresh(self.fresh);
         }
         self.run.split_off(want.pages).into_iter().for_each(|rest| rest.free_with(|_, _| {}));

@@ -38,8 +38,6 @@ pub struct Want {
     pub is_untouched: bool,
     /// Threads on several nodes may write it, in parts too short for huge pages.
     pub is_divided: bool,
-    /// The helper makes it, ahead of demand.
-    pub is_the_helpers: bool,
     /// It may grow in so many regions of a kind, to get round those in which other threads are busy.
     pub lanes: usize,
     /// The page that the run must start at, to lengthen the one before it.
@@ -78,7 +76,6 @@ impl Want {
             is_zeroed: false,
             is_untouched: false,
             is_divided: false,
-            is_the_helpers: matches!(purpose, Purpose::Stock),
             lanes: 1,
             at: None,
         }

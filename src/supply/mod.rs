@@ -2,12 +2,10 @@
 //!
 //! [`small`] refills and flushes bins, [`large`] deals in runs, and [`resize`] in `realloc`. They get
 //! pages through `obtain`, which backs fresh ones by the [`evidence`] on how the program writes.
-//! [`reserve`] and the helper's [`stock`] prefault ahead, a helper with a CPU of its own keeps chunks
-//! [`cleared`], and [`reclaim()`] takes memory back.
+//! [`reserve`] and the helper's [`stock`] prefault ahead, and [`reclaim()`] takes memory back.
 
 #![allow(unsafe_code)]
 
-pub mod cleared;
 pub mod evidence;
 pub mod large;
 mod obtain;
@@ -28,6 +26,5 @@ use crate::sys::lock::Hold;
 /// Visits every lock of this layer.
 pub fn each_lock(mut visit: impl FnMut(&'static dyn Hold)) {
     visit(&stock::STOCKING);
-    visit(&cleared::SHELF);
     visit(&evidence::EVIDENCE);
 }

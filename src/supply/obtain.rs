@@ -4,7 +4,7 @@
 //! the nearest node with room, and at a limit whatever can be freed anywhere.
 
 use super::reclaim::{Level, Spared, reclaim};
-use super::{cleared, evidence, page_cache, stock, writers};
+use super::{evidence, page_cache, stock, writers};
 use crate::cache::{life, quota};
 use crate::pages::region::Kind;
 use crate::pages::want::{Purpose, Source, Taken, Want};
@@ -40,9 +40,6 @@ pub fn obtain(arena: &'static Arena, want: &Want, reach: Reach) -> Result<Run, S
     budget::draw(want.pages.bytes());
     if budget::is_far_past_limit() {
         reclaim(Level::Short, budget::excess());
-    }
-    if let Some(chunk) = cleared::take(arena, want) {
-        return Ok(chunk);
     }
     evidence::review(want);
     match settings().plan.has_several_nodes() {
@@ -140,13 +137,8 @@ pub fn hand_out(want: &Want, mut taken: Taken) -> Run {
             }
             false => is_faulted || !evidence::is_barely_written(extent, want.bytes),
         };
-        let written = contents::clear(&taken.run, want.band, is_worth_writing);
-        if written > want.bytes / 2
-            && let Some(arena) = Arena::of(taken.run.region())
-        {
-            cleared::order(arena, want);
-        }
-        if written == 0 && matches!(taken.source, Source::Reused | Source::Thin(_)) {
+        let has_written = contents::clear(&taken.run, want.band, is_worth_writing);
+        if !has_written && matches!(taken.source, Source::Reused | Source::Thin(_)) {
             taken.source = Source::Thin(want.pages.bytes());
         }
     }

@@ -1,6 +1,6 @@
 //! The one way in which memory is taken back: from caches to arenas, and from there to the kernel.
 
-use super::{cleared, stock};
+use super::stock;
 use crate::cache::bin::Bin;
 use crate::cache::registry::AT_A_GLANCE;
 use crate::cache::{Cache, quota, registry, slots, sweep};
@@ -127,7 +127,6 @@ pub fn reclaim(level: Level, bytes: usize) -> usize {
 /// Moves to the arenas every chunk, the bins that `pick` selects, and what the shards hold in hand.
 fn gather(waits: bool, pick: fn(&Bin) -> bool) {
     sweep::close_slots();
-    cleared::release();
     sweep::bins(registry::caches(), waits, |_, bin, _| pick(bin));
     Shards::everywhere().for_each(|shard| home::clear_remote(shard, waits));
     Shards::everywhere().for_each(Shard::release_spares);
@@ -180,7 +179,6 @@ pub fn pending(enough: usize) -> bool {
     let regions =
         Arena::all().flat_map(Arena::regions).filter(|it| it.totals.idle.load(Relaxed) > 0);
     let mut amounts = core::iter::once(bins)
-        .chain(Arena::all().map(cleared::bytes_of))
         .chain(Shards::everywhere().map(of_shard))
         .chain(regions.map(|region| Scope::UNRESERVED.bytes_in(region, enough)))
         .chain(registry::caches().map(|cache| cache.slots.reach()));

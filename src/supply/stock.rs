@@ -32,7 +32,7 @@ fn is_worthwhile() -> bool {
     budget::charged() >= SMALLEST_HEAP && (settings().cpus != 1 || is_dedicated())
 }
 
-pub(super) fn is_dedicated() -> bool {
+fn is_dedicated() -> bool {
     matches!(settings().options.helper, HelperMode::Dedicated(_))
 }
 
@@ -122,7 +122,7 @@ fn step(arena: &'static Arena, demand: &mut Demand) -> bool {
 }
 
 /// Whether a step, and then a whole stock more, stay clear of every limit.
-pub(super) fn has_room(arena: &Arena, step: usize, target: usize) -> bool {
+fn has_room(arena: &Arena, step: usize, target: usize) -> bool {
     budget::remaining() > step + 2 * target
         && budget::headroom_after(step).to_prefault > target as isize
         && arena.node_headroom_after(step) > target as isize

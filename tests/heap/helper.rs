@@ -196,34 +196,16 @@ fn it_does_not_keep_a_process_alive_whose_last_thread_has_ended() {
         assert_eq!(status, 0, "{} is a hang", libc::SIGALRM);
     });
 }
-
 #[test]
-fn with_a_cpu_of_its_own_it_zeroes_reused_blocks_ahead() {
-    const SIZE: usize = 48 * MIB;
-    let cpu = format!("cpu:{}", allowed_cpus().last().unwrap());
-    if kernel::nodes("online").len() > 1 {
-        return skip("among nodes, only placed blocks of this size are reused");
-    }
-    Child::new().with("HELPER", cpu).with("DECAY", "never").with("PREFAULT", "on").run(|| {
-        let use_one = |size| {
-            let block = Block::zeroed(size);
-            block.verify_zeroes(0..size);
-            block.fill()
-        };
-        let live = stats().live;
-        (0..2).for_each(|_| drop(use_one(SIZE)));
-        for size in [SIZE, SIZE - MIB, SIZE] {
-            eventually("a block is ready", || stats().cached >= SIZE);
-            check!(stats().live - live, < MIB);
-            numaheap::without_helper(|| {
-                let _block = use_one(size);
-                check!(stats().cached, < MIB, "it was taken");
-            });
-        }
-        let untouched = [(); 12].map(|()| (pause(20), Block::zeroed(SIZE)));
-        check!(resident(), < 4 * SIZE);
-        drop(untouched);
-        numaheap::trim();
-        check!(resident(), < 6 * MIB);
+fn a_process_on_one_cpu_gets_a_stock_only_from_a_dedicated_helper() {
+    let cpus = allowed_cpus();
+    kernel::move_to_cpu(cpus[0]);
+    Child::new().with("HELPER", "auto").run(|| {
+        let _held = (blocks(256 * MIB, CHUNK), pause(200));
+        assert_eq!(stats().prefaulted_by_helper, 0);
+    });
+    Child::new().with("HELPER", format!("cpu:{}", cpus[cpus.len() - 1])).run(|| {
+        let _held = blocks(256 * MIB, CHUNK);
+        eventually("it has prefaulted", || stats().prefaulted_by_helper > 0);
     });
 }

@@ -56,8 +56,8 @@ pub const ENTRANTS: &[Entrant] = &[
     reference("reserved", OURS, &["chunks"], "-reserved"),
     reference("floor", "glibc", &["chunks", "paced"], "-floor"),
     reference("no-alloc", "glibc", &["cached"], "-no-alloc"),
-    setting("dedicated", &[("NUMAHEAP_HELPER", "cpu:LAST_CPU")], &["temporaries", "zeroed-tables", "frames", "tides"]),
-    setting("no-helper", &[("NUMAHEAP_HELPER", "off")], &["chunks", "paced", "temporaries", "zeroed-tables", "frames", "tides"]),
+    setting("dedicated", &[("NUMAHEAP_HELPER", "cpu:LAST_CPU")], &["temporaries", "zeroed-tables", "frames", "tides", "recording"]),
+    setting("no-helper", &[("NUMAHEAP_HELPER", "off")], &["chunks", "paced"]),
     setting("no-prefault", &[("NUMAHEAP_PREFAULT", "off")], &["chunks", "untouched"]),
     reference("profiled", "numaheap-profile", PROFILED, ""),
 ];
@@ -215,6 +215,7 @@ pub const WORKLOADS: &[Workload] = &[
     workload("zeroed-tables",  Requests, 1, "requests that count in a zeroed table"),
     workload("frames",         Requests, 1, "requests that draw into a zeroed frame of 63 MiB"),
     workload("tides",          Requests, 1, "requests to a cache that grows and shrinks"),
+    workload("recording",      Requests, 1, "requests that add a video frame to a recording"),
     workload("many-threads",    Memory,  1, "1,000 threads with a few blocks each"),
     workload("small-program",   Memory,  1, "550 KiB held in small blocks"),
     workload("untouched",       Memory,  1, "1,000 × 8 MiB that hold a few bytes each"),
@@ -264,7 +265,7 @@ impl Workload {
     pub fn bytes_needed(&self, threads: usize) -> usize {
         let mebibytes = match self.name {
             "idle" => 2250,
-            "chunks" | "paced" | "taken-first" | "survivors" | "tides" => 1280,
+            "chunks" | "paced" | "taken-first" | "survivors" | "tides" | "recording" => 1280,
             "thin-then-dense" => 3200,
             "regrow" => 768,
             "buffers" => 1152 * threads,

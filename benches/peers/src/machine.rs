@@ -8,10 +8,11 @@ pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// The highest number among the CPUs that this process may use.
-pub fn last_cpu() -> String {
+/// The lowest and the highest number among the CPUs that this process may use.
+pub fn first_and_last_cpu() -> [String; 2] {
     let cpus = field("/proc/self/status", "Cpus_allowed_list").unwrap_or_default();
-    cpus.rsplit([',', '-']).next().unwrap_or_default().into()
+    let ends = [cpus.split([',', '-']).next(), cpus.rsplit([',', '-']).next()];
+    ends.map(|cpu| cpu.unwrap_or_default().into())
 }
 
 /// Bytes that the benchmark may use at once: nine tenths of what the kernel calls available.

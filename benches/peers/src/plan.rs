@@ -91,12 +91,20 @@ impl Contest {
     fn job(&self, entrant: &Entrant) -> Job {
         let name = entrant.runs(self.workload);
         let threads = self.setting.map(|setting| setting.threads.to_string());
-        let (env, cpu) = (entrant.env.iter(), machine::last_cpu());
-        Job {
+        let [first, last] = machine::first_and_last_cpu();
+        let env = entrant.env.iter();
+        let mut job = Job {
             program: self.program(entrant).path(),
             args: name.into_iter().chain(threads).collect(),
-            env: env.map(|&(name, value)| (name.into(), value.replace("LAST_CPU", &cpu))).collect(),
+            env: env
+                .map(|&(name, value)| (name.into(), value.replace("LAST_CPU", &last)))
+                .collect(),
+        };
+        if self.workload.group == Group::Requests {
+            let program = std::mem::replace(&mut job.program, "taskset".into());
+            job.args.splice(..0, ["-c".into(), first, program.display().to_string()]);
         }
+        job
     }
 
     fn run(&self, rounds: Rounds) -> Result<Row> {

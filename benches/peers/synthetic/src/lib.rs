@@ -45,6 +45,7 @@ pub const WORKLOADS: &[Workload] = &[
     ("swell", small::swell),
     ("temporaries", requests::temporaries),
     ("frames", requests::frames),
+    ("recording", requests::recording),
     ("zeroed-tables", requests::zeroed_tables),
     ("tides", requests::tides),
     ("many-threads", footprint::many_threads),
