@@ -216,7 +216,7 @@ impl Bin {
     /// All the entries, in use or not.
     ///
     /// # Safety
-    /// The caller holds the lock for as long as it uses them.
+    /// The caller is the owner, or holds the lock for as long as it uses them.
     #[inline]
     unsafe fn stack(&self) -> &[AtomicUsize] {
         match self.stack_len() {
@@ -281,13 +281,14 @@ impl Bin {
         Some(unsafe { Block::from_address(self.stack()[newest].load(Relaxed)) })
     }
 
-    /// Whether `block` is the newest in the bin already, where that is checked.
+    /// Whether `block` is the newest in the bin already, where that is checked. That means nothing if a
+    /// sweep has begun before the block was freed, and the bin has not been reopened.
     ///
     /// # Safety
-    /// As for [`Self::reopen`].
+    /// The caller is the owner.
     #[inline]
     pub unsafe fn is_repeat(&self, block: &Block) -> bool {
-        // SAFETY: the caller holds the lock.
+        // SAFETY: the caller is the owner.
         let held = || unsafe { &self.stack()[..self.height()] };
         CHECKS_FREES && held().last().is_some_and(|newest| newest.load(Relaxed) == block.address())
     }

@@ -1,7 +1,7 @@
 //! The one cap on what all threads' bins may hold.
 //!
 //! A bin's capacity is granted from it, and comes back when the bin is swept. At the cap, a thread
-//! with less than an even share may still grow, and those with more shrink as they miss. Pooled bins
+//! with less than an even share may still grow, and those with more shrink as they miss. Stretched bins
 //! are exempt, and only threads with little of the heap have any.
 
 use crate::policy::bins;

@@ -6,7 +6,7 @@ use super::quota::{self, Share};
 use super::slots::Slots;
 use super::stacks::{FIRST_ENTRIES, Stacks};
 use crate::pages::{Arena, Run};
-use crate::policy::bins::{OUTBOUND_BYTES, OUTBOUND_SIZE, is_pooled};
+use crate::policy::bins::{OUTBOUND_BYTES, OUTBOUND_SIZE, is_stretched};
 use crate::policy::class::Class;
 use crate::process::permanent::Link;
 use crate::process::placement::Wishes;
@@ -182,7 +182,7 @@ impl Cache {
         let (before, after) = (bin.capacity(), bin.set_capacity(capacity));
         let weight = |blocks| Self::weight(class, blocks);
         let exempt =
-            |blocks| class.filter(|&it| is_pooled(it, blocks)).map_or(0, |_| weight(blocks));
+            |blocks| class.filter(|&it| is_stretched(it, blocks)).map_or(0, |_| weight(blocks));
         self.share.change(weight(before), weight(after));
         quota::exempt(exempt(before), exempt(after));
     }

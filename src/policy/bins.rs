@@ -5,9 +5,9 @@
 //! over and over, seldom goes to the spans at all. A long one that keeps overflowing even so is given
 //! less and less room, until it next runs empty. All bins together have one [`cap`].
 //!
-//! A bin of medium blocks is so short that a random demand for them makes it miss on a third of all calls.
-//! One that overflows and then runs empty is therefore *pooled*: it becomes longer, outside the cap, and
-//! borrows from the pooled bins of larger classes. Their ups and downs cancel out, so they hold little.
+//! Those limits leave room for few blocks that are not tiny. So a bin of such that overflows and then runs
+//! empty is *stretched* past them, outside the cap. Stretched bins of the largest classes are also *pooled*:
+//! they borrow from each other, so their ups and downs cancel out and they hold little.
 
 use super::class::{Class, TINY_MAX};
 use super::units::{KIB, MIB};
@@ -35,8 +35,8 @@ const FLOODED_BLOCKS: usize = 2048;
 pub const TRICKLE: usize = 24;
 pub const TRICKLING: core::ops::Range<usize> = 2 * TRICKLE..FLOODED_BLOCKS;
 
-/// Another shard's blocks up to this size go home in batches, since they may share a cache line or a
-/// kernel page with that shard's. Larger ones of the same node are reused by whoever frees them.
+/// Another shard's blocks go home in batches. Those over this size share no cache line or kernel page with
+/// that shard's, so a thread of the same node keeps them if it has room.
 pub const OUTBOUND_SIZE_MAX: usize = 4 * KIB;
 
 /// The size of those batches, which is also what a shard takes in one.
@@ -102,9 +102,9 @@ pub fn room_after_flush(blocks: usize) -> usize {
     (blocks - blocks / 4).max(FLOODED_BLOCKS)
 }
 
-/// Bins of classes above this size may be pooled, and then have this capacity, which they never reach otherwise.
+/// Bins of classes above this size are pooled once they have this capacity, which only stretching gives them.
 pub const POOLED_SIZE_MIN: usize = 8 * KIB;
-pub const POOLED_BLOCKS: usize = MOST_BYTES / POOLED_SIZE_MIN;
+const POOLED_BLOCKS: usize = MOST_BYTES / POOLED_SIZE_MIN;
 
 /// So many classes may lend to a smaller one, which so gets three times its size at most. With fewer, the
 /// pool holds more than that saves.
@@ -112,13 +112,30 @@ pub const LENDERS: usize = 12;
 
 #[inline(always)]
 pub fn is_pooled(class: Class, capacity: usize) -> bool {
-    capacity == POOLED_BLOCKS && class.size() > POOLED_SIZE_MIN
+    capacity >= POOLED_BLOCKS && class.size() > POOLED_SIZE_MIN
 }
 
-/// Whether the bin of `class` may be pooled, for a thread whose shard has so many `bytes` in use. Borrowing
-/// makes blocks larger, so it stops once that would be more than a few mebibytes.
-pub fn may_pool(class: Class, bytes: usize) -> bool {
-    class.size() > POOLED_SIZE_MIN && bytes <= 48 * MIB
+pub fn is_stretched(class: Class, capacity: usize) -> bool {
+    capacity > FEWEST_BLOCKS && capacity * class.size() > MOST_BYTES
+}
+
+/// Whether a thread may stretch bins if its shard has so many `bytes` in use. Borrowing makes blocks
+/// larger, so it stops once that would be more than a few mebibytes.
+pub fn may_stretch(bytes: usize) -> bool {
+    bytes <= 48 * MIB
+}
+
+/// The capacity of a bin that has overflowed and run empty at `capacity`, given the classes and capacities of
+/// `all` the thread's bins. Beyond a pool's needs, they stretch by what its spare spans would hold in their place.
+pub fn stretched(
+    class: Class,
+    capacity: usize,
+    all: impl Iterator<Item = (Class, usize)>,
+) -> usize {
+    let long = all.filter(|&(class, blocks)| blocks > POOLED_BLOCKS && is_stretched(class, blocks));
+    let others: usize = long.filter(|it| it.0 != class).map(|it| it.0.size() * it.1).sum();
+    let least = if class.size() > POOLED_SIZE_MIN { POOLED_BLOCKS } else { 0 };
+    (2 * capacity).min(SPARE_MAX.saturating_sub(others) / class.size()).max(capacity).max(least)
 }
 
 /// How many blocks of `class` a refill moves.
@@ -131,12 +148,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_bin_passes_for_a_pooled_one_by_growing() {
+    fn no_bin_passes_for_a_stretched_one_by_growing() {
         for class in Class::all() {
             let grow =
                 |&capacity: &usize| Some(next_capacity(Some(class), capacity, Miss::Full, true));
             let mut capacities = core::iter::successors(Some(0), grow).take(20);
-            assert!(!capacities.any(|capacity| is_pooled(class, capacity)));
+            assert!(!capacities.any(|it| is_pooled(class, it) || is_stretched(class, it)));
         }
     }
 

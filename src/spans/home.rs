@@ -4,13 +4,16 @@ use super::block::{Batch, Block};
 use super::shard::Shard;
 use super::shards::Shards;
 use crate::pages::Arena;
+use crate::policy::bins::OUTBOUND_BYTES;
+use crate::policy::class::Class;
 use crate::policy::units::PAGE;
 use crate::process::helper_state::HELPER;
 use crate::sys::stderr;
 use core::sync::atomic::Ordering::Relaxed;
 
-/// Fewer blocks than this are not worth one of a shard's boxes.
+/// Fewer blocks and fewer bytes than these are not worth one of a shard's boxes.
 const POST_MIN: usize = 32;
+const POST_BYTES_MIN: usize = OUTBOUND_BYTES / 2;
 
 fn shard_of(block: &Block) -> &'static Shard {
     Shards::numbered(block.shard()).unwrap_or_else(|| stderr::invalid_pointer(block.address()))
@@ -72,7 +75,8 @@ pub fn post(mut batch: Batch, from: Option<&Arena>) {
             is_own
         });
         let blocks = own.len();
-        let is_worthwhile = blocks >= POST_MIN && shard.threads.load(Relaxed) > 0;
+        let is_worthwhile =
+            (blocks >= POST_MIN || bytes >= POST_BYTES_MIN) && shard.threads.load(Relaxed) > 0;
         let posted =
             if is_worthwhile { shard.remote.post(own, bytes, Shards::make_box) } else { Err(own) };
         match posted {
@@ -88,10 +92,11 @@ pub fn post(mut batch: Batch, from: Option<&Arena>) {
 
 /// Offers one batch of the shard's remote frees to `keep`, and frees those that it declines.
 #[inline]
-pub fn collect(shard: &Shard, mut keep: impl FnMut(Block) -> Result<(), Block>) {
+pub fn collect(shard: &Shard, mut keep: impl FnMut(Block, Class) -> Result<(), Block>) {
     let sort = |mut batch: Batch| {
         while let Some(block) = batch.pop() {
-            keep(block).unwrap_or_else(|declined| batch.set_aside(declined));
+            let class = block.class();
+            keep(block, class).unwrap_or_else(|declined| batch.set_aside(declined));
         }
         send(batch.into_aside(), None);
     };

@@ -5,11 +5,10 @@ use crate::cache::bin::{Bin, LAP, rarely};
 use crate::cache::{Cache, Guarded, life, quota};
 use crate::pages::{Arena, Run};
 use crate::policy::bins::{
-    LENDERS, Miss, OUTBOUND_SIZE_MAX, POOLED_BLOCKS, POOLED_SIZE_MIN, TRICKLE, TRICKLING,
-    assured_capacity, flush_batch, is_pooled, may_pool, next_capacity, refill_batch,
-    room_after_flush,
+    self, LENDERS, Miss, OUTBOUND_SIZE_MAX, POOLED_SIZE_MIN, TRICKLE, TRICKLING, assured_capacity,
+    flush_batch, is_pooled, is_stretched, next_capacity, refill_batch, room_after_flush,
 };
-use crate::policy::class::Class;
+use crate::policy::class::{Class, TINY_MAX};
 use crate::process::helper_state::HELPER;
 use crate::spans::{self, Batch, Block, Client, Shard, Shards, home};
 use crate::sys::{stderr, sync};
@@ -30,16 +29,20 @@ pub unsafe fn take(class: Class) -> Option<Block> {
 
 /// The class to serve a block of `class` and `align` from: its own, unless that bin is empty and can
 /// borrow. The block's tag then says what it is.
-#[inline]
+#[inline(always)]
 pub fn best_stocked(class: Class, align: usize) -> Class {
-    let cache = life::current();
-    let is_pooled = |class| is_pooled(class, cache.bin(class).capacity());
-    // Each class above a size is a multiple of an eighth of it.
-    if cache.bin(class).can_pop() || !is_pooled(class) || align > POOLED_SIZE_MIN / 8 {
-        return class;
+    #[cold]
+    #[inline(never)]
+    fn lender(class: Class, align: usize) -> Option<Class> {
+        let cache = life::current();
+        let is_pooled = |class| is_pooled(class, cache.bin(class).capacity());
+        // Each class above a size is a multiple of an eighth of it.
+        (is_pooled(class) && align <= POOLED_SIZE_MIN / 8).then_some(())?;
+        let mut larger = (1..LENDERS + 1).map_while(|step| Class::from_index(class.index() + step));
+        larger.find(|&it| cache.bin(it).can_pop() && is_pooled(it))
     }
-    let mut larger = (1..LENDERS + 1).map_while(|step| Class::from_index(class.index() + step));
-    larger.find(|&it| cache.bin(it).can_pop() && is_pooled(it)).unwrap_or(class)
+
+    if life::current().bin(class).can_pop() { class } else { lender(class, align).unwrap_or(class) }
 }
 
 /// Undoes a [`take`] that failed.
@@ -92,46 +95,56 @@ pub unsafe fn put(block: Block, class: Class, shard: u16) -> Result<(), Declined
 /// # Safety
 /// The block is of `class`.
 #[inline(always)]
-pub unsafe fn put_foreign(block: Block, class: Class, shard: u16) -> Result<(), Block> {
+pub unsafe fn put_foreign(mut block: Block, class: Class, shard: u16) -> Result<(), Block> {
     let cache = life::current();
-    // SAFETY: the cache is this thread's. Each arm has its own copy, with no test for the kind.
+    // SAFETY: the cache is this thread's.
     unsafe {
-        match destination(cache, shard, class) {
-            Some((_, None)) if cache.is_outbound_heavy() => Err(block),
-            Some((bin, None)) => push(cache, bin, None, block, class),
-            Some((bin, Some(_))) => bin.push(block),
-            None => Err(block),
+        if class.size() > OUTBOUND_SIZE_MAX {
+            let is_near = Shards::arena_of(shard) == Shards::arena_of(cache.owner.load(Relaxed));
+            block = match if is_near { keep(cache, block, class) } else { Err(block) } {
+                Ok(()) => return Ok(()),
+                Err(block) if !may_post(class) => return Err(block),
+                Err(block) => block,
+            };
         }
+        if cache.is_outbound_heavy() { Err(block) } else { post(cache, block, class) }
     }
 }
 
-/// The bin for a block of another shard, and that bin's class. Larger blocks share no cache lines, so those of
-/// the same node are reused here. Those of another go home at once, and have no bin.
+/// A thread that can't be swept would keep too much of the larger blocks while it sleeps.
 #[inline]
-fn destination(cache: &Cache, owner: u16, class: Class) -> Option<(&Bin, Option<Class>)> {
-    if class.size() <= OUTBOUND_SIZE_MAX {
-        return Some((&cache.outbound, None));
-    }
-    let is_near = Shards::arena_of(owner) == Shards::arena_of(cache.owner.load(Relaxed));
-    is_near.then(|| (cache.bin(class), Some(class)))
+fn may_post(class: Class) -> bool {
+    class.size() <= OUTBOUND_SIZE_MAX || !sync::heavy_fence_refused()
 }
 
+/// Puts a block in its bin without making room, and remembers if there was none.
+///
 /// # Safety
-/// The cache is this thread's, and `bin` and `kind` are the destination of the block of `class`.
+/// The cache is this thread's, and the block is of `class`.
 #[inline]
-unsafe fn push(
-    cache: &Cache,
-    bin: &Bin,
-    kind: Option<Class>,
-    block: Block,
-    class: Class,
-) -> Result<(), Block> {
+unsafe fn keep(cache: &Cache, block: Block, class: Class) -> Result<(), Block> {
+    let bin = cache.bin(class);
     // SAFETY: as the caller promises.
-    unsafe { bin.push(block) }.inspect(|()| {
-        if kind.is_none() {
-            cache.posted.add(class.size() as u64);
+    let declined = unsafe { bin.push(block) };
+    declined.inspect_err(|block| {
+        // SAFETY: as above.
+        if bin.is_open() && unsafe { bin.is_repeat(block) } {
+            stderr::double_free(block.address());
+        }
+        if bin.capacity() > 0 {
+            bin.note_overflow();
         }
     })
+}
+
+/// Puts a block in the outbound bin, if there is room.
+///
+/// # Safety
+/// As for [`keep`].
+#[inline]
+unsafe fn post(cache: &Cache, block: Block, class: Class) -> Result<(), Block> {
+    // SAFETY: as the caller promises.
+    unsafe { cache.outbound.push(block) }.inspect(|()| cache.posted.add(class.size() as u64))
 }
 
 /// Allocates after a miss.
@@ -154,9 +167,8 @@ pub fn refill(class: Class) -> Option<Found> {
                 adjust(cache, guarded, bin, Some(class), Miss::Empty);
             }
             bin.reopen();
-            let keep = |block: Block| cache.bin(block.class()).push(block);
             if is_first && bin.len() == 0 {
-                home::collect(shard, keep);
+                home::collect(shard, |block, class| keep(cache, block, class));
             }
             let fill = |batch: &mut Batch| fill(shard, class, batch, offered);
             match refill_batch(class, bin.capacity()) {
@@ -213,21 +225,13 @@ fn with_bin<R>(cache: &Cache, bin: &Bin, work: impl FnOnce(&mut Guarded) -> R) -
 /// The cache is this thread's, and has `guarded` and the bin.
 #[inline]
 unsafe fn adjust(cache: &Cache, guarded: &mut Guarded, bin: &Bin, kind: Option<Class>, miss: Miss) {
-    let (before, is_sweepable) = (bin.capacity(), !sync::heavy_fence_refused());
-    let was_pooled = kind.is_some_and(|class| is_pooled(class, before));
-    let is_restless = was_pooled || (miss == Miss::Empty && bin.take_overflow());
-    let present = if was_pooled { 0 } else { before };
-    let wanted = next_capacity(kind, present, miss, is_sweepable).max(present);
-    let held = || cache.shard().map_or(usize::MAX, |shard| shard.sums().held);
-    let capacity = match kind {
-        Some(class) if is_restless && is_sweepable && may_pool(class, held()) => POOLED_BLOCKS,
-        Some(_) if cache.share.allows(Cache::weight(kind, wanted - present)) => wanted,
-        Some(class) => {
-            let kept = if cache.share.allows(0) { present } else { present / 2 };
-            kept.max(assured_capacity(class, quota::heap_per_thread())).min(wanted)
-        }
-        None => wanted,
-    };
+    let before = bin.capacity();
+    let is_regret = miss == Miss::Empty
+        && kind.is_some_and(|class| class.size() > TINY_MAX)
+        && bin.take_overflow();
+    let stretched = kind.and_then(|class| stretched_capacity(cache, class, is_regret));
+    let miss = if is_regret { Miss::Full } else { miss };
+    let capacity = stretched.unwrap_or_else(|| usual_capacity(cache, kind, before, miss));
     if capacity != before {
         // SAFETY: as the caller promises.
         unsafe { cache.resize(guarded, bin, kind, capacity) };
@@ -235,13 +239,40 @@ unsafe fn adjust(cache: &Cache, guarded: &mut Guarded, bin: &Bin, kind: Option<C
     bin.set_room(capacity);
 }
 
+/// The capacity of the bin of `class` after a miss, if it is stretched then. The miss `is_regret` if the
+/// bin has run empty after an overflow.
+#[inline]
+fn stretched_capacity(cache: &Cache, class: Class, is_regret: bool) -> Option<usize> {
+    let capacity = |class| cache.bin(class).capacity();
+    let all = Class::all().map(|class| (class, capacity(class)));
+    let due =
+        if is_regret { bins::stretched(class, capacity(class), all) } else { capacity(class) };
+    let is_allowed = || cache.shard().is_some_and(|shard| bins::may_stretch(shard.sums().held));
+    (is_stretched(class, due) && is_allowed() && !sync::heavy_fence_refused()).then_some(due)
+}
+
+/// The capacity that the quota gives any other bin after a miss at `present`.
+#[inline]
+fn usual_capacity(cache: &Cache, kind: Option<Class>, present: usize, miss: Miss) -> usize {
+    let present = if kind.is_some_and(|class| is_stretched(class, present)) { 0 } else { present };
+    let wanted = next_capacity(kind, present, miss, !sync::heavy_fence_refused()).max(present);
+    match kind {
+        Some(class) if !cache.share.allows(Cache::weight(kind, wanted - present)) => {
+            let kept = if cache.share.allows(0) { present } else { present / 2 };
+            kept.max(assured_capacity(class, quota::heap_per_thread())).min(wanted)
+        }
+        _ => wanted,
+    }
+}
+
 /// Frees after [`put`] and [`put_foreign`] have failed.
 pub fn flush(block: Block) {
     let (class, shard) = block.class_and_shard();
     let Some(cache) = life::for_freeing() else { return free_direct(block) };
-    let own = (shard == cache.owner.load(Relaxed)).then(|| (cache.bin(class), Some(class)));
-    let Some((bin, kind)) = own.or_else(|| destination(cache, shard, class)) else {
-        return free_direct(block);
+    let (bin, kind) = match shard == cache.owner.load(Relaxed) {
+        true => (cache.bin(class), Some(class)),
+        false if may_post(class) => (&cache.outbound, None),
+        false => return free_direct(block),
     };
     // SAFETY: the cache is this thread's, and the bin is reopened under its lock.
     let kept = with_bin(cache, bin, |guarded| unsafe {
@@ -268,7 +299,7 @@ pub fn flush(block: Block) {
                 bin.shed(len - kept, |batch| _ = home::send(batch, from));
             }
         }
-        push(cache, bin, kind, block, class)
+        if kind.is_some() { bin.push(block) } else { post(cache, block, class) }
     });
     kept.unwrap_or_else(free_direct);
 }

@@ -48,7 +48,7 @@ pub mod bins {
         usize::MAX
     }
 
-    pub fn is_pooled(_: super::class::Class, _: usize) -> bool {
+    pub fn is_stretched(_: super::class::Class, _: usize) -> bool {
         false
     }
 }

@@ -32,6 +32,24 @@ CASE(double_free, DEFAULTS, NO_HELPER) {
     for (size_t i = 0; i < COUNT(SIZES); i++) stops(free_twice, SIZES[i], SIZES[i] > 32 * MIB ? "free" : "double free");
 }
 
+static void *take_on_another_thread(void *size) {
+    return filled((size_t)size);
+}
+
+/* The thread has a bin of its own for the size, which the first free fills. */
+static void free_anothers_twice(size_t size) {
+    pthread_t thread;
+    void *block;
+    filled(size);
+    CHECK(!pthread_create(&thread, NULL, take_on_another_thread, (void *)size) && !pthread_join(thread, &block));
+    free(block);
+    free(block);
+}
+
+CASE(double_free_of_another_threads_block, DEFAULTS) {
+    for (size_t size = 64; size <= 256 * KIB; size *= 4) stops(free_anothers_twice, size, "double free");
+}
+
 static void free_twice_and_sleep(size_t size) {
     void *first = taken(size), *second = taken(size), **others = fill_many(50, size);
     /* The bin now has room for all three frees. */
