@@ -9,7 +9,7 @@ use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicU32, AtomicUsize};
 
 /// Enough for a loop that holds a few buffers at once.
-const SLOTS: usize = 4;
+pub const SLOTS: usize = 4;
 
 /// A chunk's address has these bits clear, and its length in pages fits in them.
 const LENGTH_BITS: usize = 0x7ff;

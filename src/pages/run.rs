@@ -86,6 +86,20 @@ impl Run {
         Ok(())
     }
 
+    /// Sorts `runs` by address, and joins neighbours that are no longer than `most` together.
+    pub fn join(runs: &mut [Option<Self>], most: Pages) {
+        runs.sort_unstable_by_key(|run| run.as_ref().map(|run| run.start));
+        for index in 1..runs.len() {
+            if let [Some(low), Some(high)] = &mut runs[index - 1..=index]
+                && low.extent().end() == high.start
+                && low.pages.0 + high.pages.0 <= most.0
+            {
+                (high.start, high.pages.0) = (low.start, low.pages.0 + high.pages.0);
+                runs[index - 1] = None;
+            }
+        }
+    }
+
     /// Notes that it now holds a span that needs so many `sheets`.
     pub fn use_sheets(&self, sheets: u8) {
         self.region().lock().edit(&self.range(), |huge, _| charge_sheets(huge, sheets));

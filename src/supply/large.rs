@@ -3,6 +3,7 @@
 use super::obtain::{self, Reach, insist, obtain};
 use super::reclaim::{Level, reclaim};
 use super::{evidence, writers};
+use crate::cache::slots::SLOTS;
 use crate::cache::{Cache, life, registry, sampling};
 use crate::pages::direct::Direct;
 use crate::pages::want::{Purpose, Want};
@@ -18,6 +19,11 @@ use crate::sys::memory::Extent;
 use core::alloc::Layout;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+/// A chunk shorter than this takes too little time to fill for threads to get each from a region, under its
+/// lock. So a thread cuts those from the chunks in its slots, which it joins up to twice this length.
+const SHORT: Pages = Pages(HUGE_PAGE / PAGE);
+const JOINED_MAX: Pages = Pages(2 * SHORT.0);
+
 /// Who asks for a block.
 #[derive(Clone, Copy)]
 pub struct Requester {
@@ -27,6 +33,7 @@ pub struct Requester {
 }
 
 impl Requester {
+    #[inline(always)]
     pub fn this_thread() -> Option<Self> {
         let cache = life::for_allocating();
         Some(Self {
@@ -177,7 +184,10 @@ pub fn free(block: Large, layout: Layout) {
                 && cache.arena().is_some_and(|it| it.owns(run.region()))
                 && writers::may_park(cache, &run) =>
         {
-            park(cache, run)
+            match run.pages() < SHORT && cache.slots.bytes() > 0 {
+                true => join_in_slots(cache, Some(run)),
+                false => park(cache, run),
+            }
         }
         block => block.free(),
     }
@@ -193,6 +203,30 @@ pub(super) fn park(cache: &Cache, chunk: Run) {
     if is_admitted {
         HELPER.note_free(cache.slots.reach());
     }
+}
+
+/// Parks the chunks of the slots anew, and `another`, with neighbours joined.
+fn join_in_slots(cache: &Cache, another: Option<Run>) {
+    let mut all = another.into_iter().chain(cache.slots.drain());
+    let mut chunks: [_; SLOTS + 1] = core::array::from_fn(|_| all.next());
+    Run::join(&mut chunks, JOINED_MAX);
+    chunks.into_iter().flatten().for_each(|chunk| park(cache, chunk));
+}
+
+/// Cuts a short chunk from one in the slots.
+fn cut_from_slots(cache: &Cache, want: &Want) -> Option<Run> {
+    if want.pages >= SHORT || want.is_zeroed || cache.slots.bytes() < want.pages.bytes() {
+        return None;
+    }
+    let take = || cache.slots.take(|_, pages| (want.pages..=JOINED_MAX).contains(&Pages(pages)));
+    let mut run = take().or_else(|| (join_in_slots(cache, None), take()).1)?;
+    if !obtain::may_reuse(want, run.region().kind) {
+        run.release();
+        return None;
+    }
+    run.split_off(want.pages).into_iter().for_each(|rest| park(cache, rest));
+    cache.chunk_hits.add(1);
+    Some(run)
 }
 
 /// After a miss: frees the chunks that did not fit, so that they coalesce, and opens a slot.
@@ -254,10 +288,12 @@ fn relieve_soon(freed: usize) {
 
 /// Allocates a large block from an arena, which knows which of its pages hold zeroes. A slot does
 /// not, so zeroed blocks always come this way.
+#[inline]
 pub fn allocate(requester: Requester, layout: Layout, is_zeroed: bool) -> Option<Large> {
     allocate_in_band(requester, layout, is_zeroed, Band::of(layout.size(), is_zeroed))
 }
 
+#[inline]
 pub(super) fn allocate_in_band(
     requester: Requester,
     layout: Layout,
@@ -269,9 +305,12 @@ pub(super) fn allocate_in_band(
         return map_direct(arena, layout, is_zeroed, 0).map(Large::Direct);
     }
     let cache = cache.filter(|_| is_chunk(layout));
-    cache.inspect(|cache| note_miss(cache));
     let mut want = want_for(layout, band);
     want.is_zeroed = is_zeroed;
+    if let Some(run) = cache.and_then(|cache| cut_from_slots(cache, &want)) {
+        return Some(Large::Run(run));
+    }
+    cache.inspect(|cache| note_miss(cache));
     let run = obtain(arena, &want, reach).ok()?;
     cache.inspect(|cache| writers::note_chunk(cache, &run));
     Some(Large::Run(run))

@@ -90,11 +90,14 @@ pub fn take(arena: &Arena, want: &Want) -> Option<Taken> {
     arena.take(want, |source, kind| match source {
         Source::Bet(_) | Source::Reused if want.is_untouched => false,
         Source::Bet(bytes) => evidence::credit(want.band) >= bytes,
-        Source::Reused => {
-            kind == Kind::Thin || !want.is_packed() || !evidence::is_known_thin(want.band)
-        }
+        Source::Reused => may_reuse(want, kind),
         Source::Reserved | Source::Thin(_) => true,
     })
+}
+
+/// Whether `want` is likely to use the pages that others have left in a region of this `kind`.
+pub fn may_reuse(want: &Want, kind: Kind) -> bool {
+    kind == Kind::Thin || !want.is_packed() || !evidence::is_known_thin(want.band)
 }
 
 fn take_resident(arena: &'static Arena, want: &Want) -> Option<Taken> {
