@@ -5,9 +5,9 @@
 //! over and over, seldom goes to the spans at all. A long one that keeps overflowing even so is given
 //! less and less room, until it next runs empty. All bins together have one [`cap`].
 //!
-//! Those limits leave room for few blocks that are not tiny. So a bin of such that overflows and then runs
-//! empty is *stretched* past them, outside the cap. Stretched bins of the largest classes are also *pooled*:
-//! they borrow from each other, so their ups and downs cancel out and they hold little.
+//! A bin that overflows and then runs empty was too short, and may be *stretched* past those limits, outside
+//! the cap. Stretched bins of the largest classes are also *pooled*: they borrow from each other, so their ups
+//! and downs cancel out and they hold little.
 
 use super::class::{Class, TINY_MAX};
 use super::units::{KIB, MIB};
@@ -119,10 +119,10 @@ pub fn is_stretched(class: Class, capacity: usize) -> bool {
     capacity > FEWEST_BLOCKS && capacity * class.size() > MOST_BYTES
 }
 
-/// Whether a thread may stretch bins if its shard has so many `bytes` in use. Borrowing makes blocks
-/// larger, so it stops once that would be more than a few mebibytes.
-pub fn may_stretch(bytes: usize) -> bool {
-    bytes <= 48 * MIB
+/// Whether a thread may stretch bins if its shard has so many `bytes` in use, and so many `threads`. Borrowing
+/// makes blocks larger, which must stay a matter of mebibytes. Threads that share shards mostly wait.
+pub fn may_stretch(bytes: usize, threads: usize) -> bool {
+    bytes <= 48 * MIB && threads <= 2
 }
 
 /// The capacity of a bin that has overflowed and run empty at `capacity`, given the classes and capacities of
@@ -135,7 +135,8 @@ pub fn stretched(
     let long = all.filter(|&(class, blocks)| blocks > POOLED_BLOCKS && is_stretched(class, blocks));
     let others: usize = long.filter(|it| it.0 != class).map(|it| it.0.size() * it.1).sum();
     let least = if class.size() > POOLED_SIZE_MIN { POOLED_BLOCKS } else { 0 };
-    (2 * capacity).min(SPARE_MAX.saturating_sub(others) / class.size()).max(capacity).max(least)
+    let most = (SPARE_MAX.saturating_sub(others) / class.size()).min(MOST_BLOCKS);
+    (2 * capacity).min(most).max(capacity).max(least)
 }
 
 /// How many blocks of `class` a refill moves.
@@ -146,6 +147,16 @@ pub fn refill_batch(class: Class, capacity: usize) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn long_bins_share_one_allowance() {
+        let mut all = Vec::from_iter(Class::all().map(|class| (class, 1)));
+        for index in (0..20).flat_map(|_| 0..Class::COUNT) {
+            all[index].1 = stretched(all[index].0, all[index].1, all.iter().copied());
+        }
+        let long = all.iter().filter(|it| it.1 > POOLED_BLOCKS && is_stretched(it.0, it.1));
+        assert!((SPARE_MAX / 2..=SPARE_MAX).contains(&long.map(|it| it.0.size() * it.1).sum()));
+    }
 
     #[test]
     fn no_bin_passes_for_a_stretched_one_by_growing() {

@@ -75,8 +75,7 @@ pub fn post(mut batch: Batch, from: Option<&Arena>) {
             is_own
         });
         let blocks = own.len();
-        let is_worthwhile =
-            (blocks >= POST_MIN || bytes >= POST_BYTES_MIN) && shard.threads.load(Relaxed) > 0;
+        let is_worthwhile = (blocks >= POST_MIN || bytes >= POST_BYTES_MIN) && shard.threads() > 0;
         let posted =
             if is_worthwhile { shard.remote.post(own, bytes, Shards::make_box) } else { Err(own) };
         match posted {

@@ -33,7 +33,7 @@ pub struct Shard {
     /// [`Sums`], for those who do not hold the lock.
     sums: [AtomicUsize; 4],
     /// How many living threads use it.
-    pub(super) threads: AtomicUsize,
+    threads: AtomicUsize,
     pub(super) remote: Remote,
 }
 
@@ -52,14 +52,17 @@ impl Shard {
             .for_each(|(sum, now)| sum.store(now, Relaxed));
     }
 
+    pub fn threads(&self) -> usize {
+        self.threads.load(Relaxed)
+    }
+
     pub fn enter(&self) {
         self.threads.fetch_add(1, Relaxed);
     }
 
     /// Enters it if it has no thread, and says whether it did.
     pub(super) fn enter_if_vacant(&self) -> bool {
-        self.threads.load(Relaxed) == 0
-            && self.threads.compare_exchange(0, 1, Relaxed, Relaxed).is_ok()
+        self.threads() == 0 && self.threads.compare_exchange(0, 1, Relaxed, Relaxed).is_ok()
     }
 
     pub fn leave(&self) {
@@ -99,7 +102,7 @@ impl Shard {
 
     pub(super) fn is_worth_taking_over(&self) -> bool {
         let Sums { held, loose, hollow, .. } = self.sums();
-        self.threads.load(Relaxed) == 0 && held > 0 && loose + hollow >= WORTH_A_LOOK
+        self.threads() == 0 && held > 0 && loose + hollow >= WORTH_A_LOOK
     }
 
     /// Frees those blocks of `batch` that are this shard's. Returns the others, and the bytes freed.

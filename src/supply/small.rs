@@ -8,7 +8,7 @@ use crate::policy::bins::{
     self, LENDERS, Miss, OUTBOUND_SIZE_MAX, POOLED_SIZE_MIN, TRICKLE, TRICKLING, assured_capacity,
     flush_batch, is_pooled, is_stretched, next_capacity, refill_batch, room_after_flush,
 };
-use crate::policy::class::{Class, TINY_MAX};
+use crate::policy::class::Class;
 use crate::process::helper_state::HELPER;
 use crate::spans::{self, Batch, Block, Client, Shard, Shards, home};
 use crate::sys::{stderr, sync};
@@ -226,9 +226,7 @@ fn with_bin<R>(cache: &Cache, bin: &Bin, work: impl FnOnce(&mut Guarded) -> R) -
 #[inline]
 unsafe fn adjust(cache: &Cache, guarded: &mut Guarded, bin: &Bin, kind: Option<Class>, miss: Miss) {
     let before = bin.capacity();
-    let is_regret = miss == Miss::Empty
-        && kind.is_some_and(|class| class.size() > TINY_MAX)
-        && bin.take_overflow();
+    let is_regret = miss == Miss::Empty && kind.is_some() && bin.take_overflow();
     let stretched = kind.and_then(|class| stretched_capacity(cache, class, is_regret));
     let miss = if is_regret { Miss::Full } else { miss };
     let capacity = stretched.unwrap_or_else(|| usual_capacity(cache, kind, before, miss));
@@ -247,7 +245,8 @@ fn stretched_capacity(cache: &Cache, class: Class, is_regret: bool) -> Option<us
     let all = Class::all().map(|class| (class, capacity(class)));
     let due =
         if is_regret { bins::stretched(class, capacity(class), all) } else { capacity(class) };
-    let is_allowed = || cache.shard().is_some_and(|shard| bins::may_stretch(shard.sums().held));
+    let may_stretch = |shard: &Shard| bins::may_stretch(shard.sums().held, shard.threads());
+    let is_allowed = || cache.shard().is_some_and(may_stretch);
     (is_stretched(class, due) && is_allowed() && !sync::heavy_fence_refused()).then_some(due)
 }
 

@@ -4,6 +4,7 @@ use crate::support::kernel::{count_faults, peak, resident};
 use crate::support::seccomp::Filter;
 use crate::support::*;
 use fastrand::Rng;
+use numaheap::stats;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 /// Without stock or decay, all growth and every fault is the program's own doing.
@@ -202,7 +203,7 @@ fn a_thread_with_a_large_heap_stops_borrowing() {
         let before = resident();
         let keep = |_| (drop(Block::filled(128 * KIB)), Block::filled(72 * KIB)).1;
         let kept = Vec::from_iter((0..4000).map(keep));
-        assert!(resident() - before < kept.len() * 72 * KIB + 48 * MIB);
+        check!(resident() - before, < kept.len() * 72 * KIB + 48 * MIB);
     });
 }
 
@@ -216,7 +217,64 @@ fn churn_of_medium_blocks_seldom_misses() {
             table[place] = None;
             table[place] = Some(Block::new(rng.usize(least..2 * least)));
         }
-        let misses = numaheap::stats().small_misses;
-        assert!(misses < 3000, "{misses} misses");
+        check!(stats().small_misses, < 3000);
+    });
+}
+
+#[test]
+fn a_batch_that_is_taken_and_freed_over_and_over_stops_missing() {
+    for (size, count) in [(512, 2000), (4 * KIB, 500), (20 * KIB, 100), (400 * KIB, 10)] {
+        unaided().run(|| {
+            let misses_in = |rounds| {
+                let misses = || stats().small_misses + stats().chunk_misses;
+                let before = misses();
+                (0..rounds)
+                    .for_each(|_| drop(Vec::from_iter((0..count).map(|_| Block::filled(size)))));
+                misses() - before
+            };
+            misses_in(20);
+            check!(misses_in(100), < 100, "of {size} bytes");
+        });
+    }
+}
+
+#[test]
+fn short_chunks_of_any_size_are_cut_from_those_that_a_thread_holds() {
+    unaided().run(|| {
+        let mut rng = Rng::with_seed(1);
+        for _ in 0..2000 {
+            let pair = [(); 2].map(|()| Block::filled(rng.usize(300 * KIB..MIB)));
+            pair.iter().for_each(Block::verify);
+        }
+        check!(stats().chunk_misses, < 200);
+        check!(peak(), < 12 * MIB);
+    });
+}
+
+#[test]
+fn medium_blocks_that_another_thread_frees_return_to_the_bins_of_the_first() {
+    unaided().run(|| {
+        let consumer = Worker::start();
+        let misses_in = |rounds| {
+            let before = stats().small_misses;
+            for _ in 0..rounds {
+                let batch = Vec::from_iter((0..32).map(|_| Block::filled(20 * KIB)));
+                consumer.run(move || batch.iter().for_each(Block::verify));
+            }
+            stats().small_misses - before
+        };
+        misses_in(20);
+        check!(misses_in(100), < 100 * 32 / 4);
+    });
+}
+
+#[test]
+fn a_crowd_that_takes_turns_at_batches_does_not_keep_one_each() {
+    unaided().run(|| {
+        let team = Worker::team(200);
+        for worker in team.iter().cycle().take(1000) {
+            worker.run(|| (0..4).for_each(|_| drop(blocks(MIB, 20 * KIB))));
+        }
+        check!(peak(), < 48 * MIB);
     });
 }
