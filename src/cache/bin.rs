@@ -14,6 +14,7 @@ use crate::sys::memory::prefetch;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicPtr, AtomicU16, AtomicU32, AtomicUsize, light_fence};
 use core::ops::Range;
+use core::sync::atomic::AtomicBool;
 
 /// As glibc does, the C library notices a block that is freed twice in a row.
 const CHECKS_FREES: bool = cfg!(feature = "internal-capi");
@@ -53,7 +54,11 @@ pub struct Bin {
     seen: AtomicU32,
     /// The count of pops at the latest overflow, plus one, or zero.
     overflowed_at: AtomicU16,
+    /// There was no pop between the latest two overflows.
+    is_flooded: AtomicBool,
 }
+
+const _: () = assert!(cfg!(test) || size_of::<Bin>() == 32);
 
 #[inline(always)]
 fn index(top: u32) -> u32 {
@@ -337,11 +342,16 @@ impl Bin {
         }
     }
 
-    /// Notes an overflow, and says whether there seems to have been no pop since the one before.
-    pub fn note_overflow(&self) -> bool {
+    /// Notes an overflow. Only the owner calls this and the next two, and needs no lock.
+    pub fn note_overflow(&self) {
         let (before, now) = (self.overflowed_at.load(Relaxed), self.pops() as u16 + 1);
         self.overflowed_at.store(now, Relaxed);
-        before == now
+        self.is_flooded.store(before == now, Relaxed);
+    }
+
+    /// Whether the latest overflow seems to have been part of a mass of frees.
+    pub fn is_flooded(&self) -> bool {
+        self.is_flooded.load(Relaxed)
     }
 
     /// Whether there has been an overflow since the last call.

@@ -45,34 +45,38 @@ pub fn is_overdrawn() -> bool {
     counted() > cap()
 }
 
-/// Notes that a bin's exempt capacity has changed, in bytes.
-pub(super) fn exempt(before: usize, after: usize) {
-    if before != after {
-        EXEMPT.fetch_add(after.wrapping_sub(before), Relaxed);
-    }
-}
-
-/// The bytes of the heap outside the bins, for each thread.
+/// The bytes of the heap outside the bins that count against the cap, for each thread.
 pub fn heap_per_thread() -> usize {
     budget::charged().saturating_sub(counted()) / threads().max(1)
 }
 
 /// One cache's part. It changes under the cache's lock.
-pub struct Share(AtomicUsize);
+pub struct Share {
+    bytes: AtomicUsize,
+    exempt: AtomicUsize,
+}
 
 impl Share {
     pub fn bytes(&self) -> usize {
-        self.0.load(Relaxed)
+        self.bytes.load(Relaxed)
     }
 
     /// Whether the cache may have its present share and so many bytes `more`.
     #[inline]
     pub fn allows(&self, more: usize) -> bool {
-        counted() + more <= cap() || self.bytes() + more <= cap() / threads().max(1)
+        let own = self.bytes() - self.exempt.load(Relaxed);
+        counted() + more <= cap() || own + more <= cap() / threads().max(1)
     }
 
-    pub(super) fn change(&self, before: usize, after: usize) {
-        self.0.store(self.bytes() + after - before, Relaxed);
-        GRANTED.fetch_add(after.wrapping_sub(before), Relaxed);
+    /// Takes the bytes of a bin's capacity `before` and `after` a change: all, and those that are exempt.
+    pub(super) fn change(&self, before: [usize; 2], after: [usize; 2]) {
+        for (index, (own, all)) in
+            [(&self.bytes, &GRANTED), (&self.exempt, &EXEMPT)].iter().enumerate()
+        {
+            if before[index] != after[index] {
+                own.store(own.load(Relaxed) + after[index] - before[index], Relaxed);
+                all.fetch_add(after[index].wrapping_sub(before[index]), Relaxed);
+            }
+        }
     }
 }

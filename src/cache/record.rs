@@ -2,7 +2,7 @@
 
 use super::bin::Bin;
 use super::countdown::Countdown;
-use super::quota::{self, Share};
+use super::quota::Share;
 use super::slots::Slots;
 use super::stacks::{FIRST_ENTRIES, Stacks};
 use crate::pages::{Arena, Run};
@@ -179,12 +179,11 @@ impl Cache {
             // SAFETY: as the caller promises.
             unsafe { guarded.stacks.lengthen(&self.first_stacks, all, bin, capacity) };
         }
-        let (before, after) = (bin.capacity(), bin.set_capacity(capacity));
-        let weight = |blocks| Self::weight(class, blocks);
-        let exempt =
-            |blocks| class.filter(|&it| is_stretched(it, blocks)).map_or(0, |_| weight(blocks));
-        self.share.change(weight(before), weight(after));
-        quota::exempt(exempt(before), exempt(after));
+        let weights = |blocks| {
+            let is_exempt = class.is_some_and(|class| is_stretched(class, blocks));
+            [blocks, if is_exempt { blocks } else { 0 }].map(|blocks| Self::weight(class, blocks))
+        };
+        self.share.change(weights(bin.capacity()), weights(bin.set_capacity(capacity)));
     }
 
     /// Frees the blocks of every closed bin, and returns their capacity to the quota.

@@ -125,18 +125,31 @@ pub fn may_stretch(bytes: usize, threads: usize) -> bool {
     bytes <= 48 * MIB && threads <= 2
 }
 
-/// The capacity of a bin that has overflowed and run empty at `capacity`, given the classes and capacities of
-/// `all` the thread's bins. Beyond a pool's needs, they stretch by what its spare spans would hold in their place.
-pub fn stretched(
-    class: Class,
-    capacity: usize,
-    all: impl Iterator<Item = (Class, usize)>,
-) -> usize {
-    let long = all.filter(|&(class, blocks)| blocks > POOLED_BLOCKS && is_stretched(class, blocks));
-    let others: usize = long.filter(|it| it.0 != class).map(|it| it.0.size() * it.1).sum();
-    let least = if class.size() > POOLED_SIZE_MIN { POOLED_BLOCKS } else { 0 };
-    let most = (SPARE_MAX.saturating_sub(others) / class.size()).min(MOST_BLOCKS);
-    (2 * capacity).min(most).max(capacity).max(least)
+/// How a bin stands.
+#[derive(Clone, Copy)]
+pub struct Standing {
+    pub class: Class,
+    pub capacity: usize,
+    /// It last overflowed in a mass of frees, and so is filled to the brim by a program's batches.
+    pub is_flooded: bool,
+}
+
+impl Standing {
+    /// What it takes of its thread's allowance for batches, which is what spare spans would hold in their place.
+    fn batch_bytes(self) -> usize {
+        let is_for_batches = self.is_flooded || self.capacity > POOLED_BLOCKS;
+        let counts = is_for_batches && is_stretched(self.class, self.capacity);
+        if counts { self.capacity * self.class.size() } else { 0 }
+    }
+
+    /// Its capacity once it has overflowed and run empty, given how `all` its thread's bins stand.
+    pub fn stretched(self, all: impl Iterator<Item = Self>) -> usize {
+        let others: usize = all.filter(|it| it.class != self.class).map(Self::batch_bytes).sum();
+        let most = (SPARE_MAX.saturating_sub(others) / self.class.size()).min(MOST_BLOCKS);
+        let joins_pool = !self.is_flooded && self.class.size() > POOLED_SIZE_MIN;
+        let least = self.capacity.max(if joins_pool { POOLED_BLOCKS } else { 0 });
+        (2 * self.capacity).min(most).max(least)
+    }
 }
 
 /// How many blocks of `class` a refill moves.
@@ -149,13 +162,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn long_bins_share_one_allowance() {
-        let mut all = Vec::from_iter(Class::all().map(|class| (class, 1)));
+    fn bins_for_batches_share_one_allowance() {
+        let flooded = |class| Standing { class, capacity: 1, is_flooded: true };
+        let mut all = Vec::from_iter(Class::all().map(flooded));
         for index in (0..20).flat_map(|_| 0..Class::COUNT) {
-            all[index].1 = stretched(all[index].0, all[index].1, all.iter().copied());
+            all[index].capacity = all[index].stretched(all.iter().copied());
         }
-        let long = all.iter().filter(|it| it.1 > POOLED_BLOCKS && is_stretched(it.0, it.1));
-        assert!((SPARE_MAX / 2..=SPARE_MAX).contains(&long.map(|it| it.0.size() * it.1).sum()));
+        let long = all.iter().filter(|it| is_stretched(it.class, it.capacity));
+        let bytes = long.map(|it| it.class.size() * it.capacity).sum();
+        assert!((SPARE_MAX / 2..=SPARE_MAX).contains(&bytes));
     }
 
     #[test]

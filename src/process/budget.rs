@@ -91,16 +91,19 @@ pub fn note_fresh(bytes: usize) {
     FRESH.fetch_add(bytes as u64, Relaxed);
 }
 
-/// Whether the heap is so many `bytes` over the least that this has seen since it last said so. It does
-/// say so the first time.
-pub fn has_grown_by(bytes: usize) -> bool {
+/// Whether growth by `bytes` does more than repeat itself, as far as the callers of this go: the heap has
+/// kept some since it last did, or has never been so large.
+pub fn is_new_growth(bytes: usize) -> bool {
     static LEAST: AtomicUsize = AtomicUsize::new(0);
-    let (size, least) = (charged(), LEAST.load(Relaxed));
-    let has_grown = least == 0 || size >= least + bytes;
-    if has_grown || size < least {
-        LEAST.store(size, Relaxed);
+    static MOST: AtomicUsize = AtomicUsize::new(0);
+    let (before, after) = (charged(), charged().saturating_add(bytes));
+    let is_new = before >= LEAST.fetch_min(before, Relaxed) + HUGE_PAGE
+        || after.saturating_sub(HUGE_PAGE) >= MOST.load(Relaxed);
+    if is_new {
+        LEAST.store(before, Relaxed);
+        MOST.fetch_max(after, Relaxed);
     }
-    has_grown
+    is_new
 }
 
 /// So little of the heap that it is not worth other threads' time to take it from them.

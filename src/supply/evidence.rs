@@ -161,7 +161,7 @@ pub(super) fn review(want: &Want) {
             true => parts.clone().any(|part| are_dense(pagemap, [part].into_iter())),
             false => are_dense(pagemap, parts.clone()),
         };
-        // What is not even resident has not been written, and that is far cheaper to ask.
+        // What is not even resident deserves no huge pages, and that is far cheaper to ask.
         let may_be =
             Pagemap::rough().is_none_or(|it| !parts.clone().all(|part| is_bare(&it, part)));
         let witness = may_be.then(|| open_pagemap(band)).flatten().filter(is_written);

@@ -184,7 +184,7 @@ pub fn free(block: Large, layout: Layout) {
                 && cache.arena().is_some_and(|it| it.owns(run.region()))
                 && writers::may_park(cache, &run) =>
         {
-            match run.pages() < SHORT && cache.slots.bytes() > 0 {
+            match run.pages() < SHORT && (1..JOINED_MAX.bytes()).contains(&cache.slots.bytes()) {
                 true => join_in_slots(cache, Some(run)),
                 false => park(cache, run),
             }
@@ -205,12 +205,13 @@ pub(super) fn park(cache: &Cache, chunk: Run) {
     }
 }
 
-/// Parks the chunks of the slots anew, and `another`, with neighbours joined.
-fn join_in_slots(cache: &Cache, another: Option<Run>) {
-    let mut all = another.into_iter().chain(cache.slots.drain());
-    let mut chunks: [_; SLOTS + 1] = core::array::from_fn(|_| all.next());
+/// Parks the shorter chunks of the slots anew, and `another`, with neighbours joined. The longest go first.
+fn join_in_slots(cache: &Cache, mut another: Option<Run>) {
+    let take = || cache.slots.take(|_, pages| (1..JOINED_MAX.0).contains(&pages));
+    let mut chunks: [_; SLOTS + 1] = core::array::from_fn(|_| another.take().or_else(take));
     Run::join(&mut chunks, JOINED_MAX);
-    chunks.into_iter().flatten().for_each(|chunk| park(cache, chunk));
+    chunks.sort_unstable_by_key(|chunk| chunk.as_ref().map(Run::pages));
+    chunks.into_iter().rev().flatten().for_each(|chunk| park(cache, chunk));
 }
 
 /// Cuts a short chunk from one in the slots.

@@ -234,7 +234,7 @@ fn make_room_if_needed(bytes: usize, bets: impl FnOnce() -> bool) -> bool {
         return true;
     }
     let has_spare = || Arena::idle_everywhere() >= TOO_SMALL_TO_ASK + size / 16;
-    if budget::has_grown_by(TOO_SMALL_TO_ASK) || budget::memory_is_low() || has_spare() || bets() {
+    if budget::is_new_growth(bytes) || budget::memory_is_low() || has_spare() || bets() {
         return make_room(bytes);
     }
     budget::spend_headroom(bytes);

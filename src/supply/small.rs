@@ -5,8 +5,9 @@ use crate::cache::bin::{Bin, LAP, rarely};
 use crate::cache::{Cache, Guarded, life, quota};
 use crate::pages::{Arena, Run};
 use crate::policy::bins::{
-    self, LENDERS, Miss, OUTBOUND_SIZE_MAX, POOLED_SIZE_MIN, TRICKLE, TRICKLING, assured_capacity,
-    flush_batch, is_pooled, is_stretched, next_capacity, refill_batch, room_after_flush,
+    self, LENDERS, Miss, OUTBOUND_SIZE_MAX, POOLED_SIZE_MIN, Standing, TRICKLE, TRICKLING,
+    assured_capacity, flush_batch, is_pooled, is_stretched, next_capacity, refill_batch,
+    room_after_flush,
 };
 use crate::policy::class::Class;
 use crate::process::helper_state::HELPER;
@@ -241,10 +242,12 @@ unsafe fn adjust(cache: &Cache, guarded: &mut Guarded, bin: &Bin, kind: Option<C
 /// bin has run empty after an overflow.
 #[inline]
 fn stretched_capacity(cache: &Cache, class: Class, is_regret: bool) -> Option<usize> {
-    let capacity = |class| cache.bin(class).capacity();
-    let all = Class::all().map(|class| (class, capacity(class)));
-    let due =
-        if is_regret { bins::stretched(class, capacity(class), all) } else { capacity(class) };
+    let standing = |class| {
+        let bin = cache.bin(class);
+        Standing { class, capacity: bin.capacity(), is_flooded: bin.is_flooded() }
+    };
+    let own = standing(class);
+    let due = if is_regret { own.stretched(Class::all().map(standing)) } else { own.capacity };
     let may_stretch = |shard: &Shard| bins::may_stretch(shard.sums().held, shard.threads());
     let is_allowed = || cache.shard().is_some_and(may_stretch);
     (is_stretched(class, due) && is_allowed() && !sync::heavy_fence_refused()).then_some(due)
@@ -285,12 +288,14 @@ pub fn flush(block: Block) {
         }
         let (len, from) = (bin.len(), cache.arena());
         let is_full = is_heavy || len >= bin.room();
-        let is_flooded = is_full && bin.note_overflow();
+        if is_full {
+            bin.note_overflow();
+        }
         if is_full && len > 0 {
             if kind.is_none() {
                 cache.delivered.add(cache.outbound_bytes() as u64);
                 bin.shed(len, |batch| home::post(batch, from));
-            } else if is_flooded && TRICKLING.contains(&len) && len < bin.room() + TRICKLE {
+            } else if bin.is_flooded() && TRICKLING.contains(&len) && len < bin.room() + TRICKLE {
                 bin.skim(TRICKLE, |batch| _ = home::send(batch, from));
             } else {
                 bin.set_room(room_after_flush(len));

@@ -176,11 +176,14 @@ fn a_chunk_in_one_of_a_hundred_caches_is_found_within_a_few_growths() {
     });
 }
 
-/// Makes the bin for `size` overflow and run empty, and returns blocks that leave it so.
+/// Replaces blocks of `size` in ups and downs, and returns so many that its bin is empty.
 fn unsettled(size: usize) -> Vec<Block> {
-    let many = || Vec::from_iter((0..8).map(|_| Block::filled(size)));
-    drop(many());
-    many()
+    let (mut rng, mut held) = (Rng::with_seed(1), Vec::with_capacity(64));
+    for _ in 0..500 {
+        held.resize_with(rng.usize(..3) + held.len().clamp(1, 9) - 1, || Block::filled(size));
+    }
+    held.resize_with(40, || Block::filled(size));
+    held
 }
 
 #[test]
@@ -276,5 +279,16 @@ fn a_crowd_that_takes_turns_at_batches_does_not_keep_one_each() {
             worker.run(|| (0..4).for_each(|_| drop(blocks(MIB, 20 * KIB))));
         }
         check!(peak(), < 48 * MIB);
+    });
+}
+
+#[test]
+fn batches_of_one_size_after_another_share_their_memory() {
+    unaided().run(|| {
+        let before = resident();
+        for size in (8 * KIB..=256 * KIB).step_by(2 * KIB).cycle().take(500) {
+            drop(Vec::from_iter((0..16).map(|_| Block::filled(size))));
+        }
+        check!(peak() - before, < 24 * MIB, "bins for all sizes could hold twice that");
     });
 }

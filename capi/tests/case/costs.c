@@ -47,6 +47,27 @@ CASE(many_buffers_grow_in_turn, DEFAULTS) {
     grow_in_turn(256, 4 * KIB, MIB);
 }
 
+/* Bins that overflow and run empty borrow from each other, and a block may then be far larger than it asked for. */
+CASE(a_block_from_a_larger_class_grows_in_place, DEFAULTS) {
+    for (size_t size = 70000; size < 200000; size += 120000) {
+        void *held[10] = {0};
+        for (int turn = 0; turn < 500; turn++) {
+            void **block = &held[random_below(COUNT(held))];
+            *block = *block ? (free(*block), NULL) : taken(size);
+        }
+        for (size_t i = 0; i < COUNT(held); i++) free(held[i]);
+        if (size == 70000) fill_many(20, size);
+    }
+    char *block = filled(70000);
+    int moves = 0;
+    for (size_t size = 70001; size < 71000; size++) {
+        uintptr_t before = (uintptr_t)block;
+        CHECK((block = realloc(block, size)));
+        moves += (uintptr_t)block != before;
+    }
+    at_most("moves", moves, 3);
+}
+
 static size_t resident_bytes(char *start, size_t size) {
     static unsigned char pages[64 * MIB / (4 * KIB)];
     size_t count = 0;

@@ -317,6 +317,10 @@ unsafe fn reallocate(block: *mut u8, size: usize) -> *mut u8 {
             (Kind::Small(class), Some(_)) if class.size() < size => {
                 allocate_or(with_headroom(class.size(), size).min(SMALL_MAX), |_| null_mut())
             }
+            // A block that was borrowed might not suit either, and would move again at each call.
+            (_, Some(class)) if size > TINY_MAX => {
+                entered(super::allocate_small(class, CONFIG), new)
+            }
             _ => allocate_or(size, |_| null_mut()),
         };
         if moved.is_null() {
