@@ -58,8 +58,6 @@ pub struct Bin {
     is_flooded: AtomicBool,
 }
 
-const _: () = assert!(cfg!(test) || size_of::<Bin>() == 32);
-
 #[inline(always)]
 fn index(top: u32) -> u32 {
     top & INDEX

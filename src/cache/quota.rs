@@ -50,6 +50,12 @@ pub fn heap_per_thread() -> usize {
     budget::charged().saturating_sub(counted()) / threads().max(1)
 }
 
+/// The bytes of a bin's capacity, and those of them that are exempt.
+pub(super) struct Weight {
+    pub bytes: usize,
+    pub exempt: usize,
+}
+
 /// One cache's part. It changes under the cache's lock.
 pub struct Share {
     bytes: AtomicUsize,
@@ -68,15 +74,15 @@ impl Share {
         counted() + more <= cap() || own + more <= cap() / threads().max(1)
     }
 
-    /// Takes the bytes of a bin's capacity `before` and `after` a change: all, and those that are exempt.
-    pub(super) fn change(&self, before: [usize; 2], after: [usize; 2]) {
-        for (index, (own, all)) in
-            [(&self.bytes, &GRANTED), (&self.exempt, &EXEMPT)].iter().enumerate()
-        {
-            if before[index] != after[index] {
-                own.store(own.load(Relaxed) + after[index] - before[index], Relaxed);
-                all.fetch_add(after[index].wrapping_sub(before[index]), Relaxed);
+    /// Follows a bin's capacity from the weight `before` to that `after`.
+    pub(super) fn change(&self, before: Weight, after: Weight) {
+        let shift = |own: &AtomicUsize, all: &AtomicUsize, before: usize, after: usize| {
+            if before != after {
+                own.store(own.load(Relaxed) + after - before, Relaxed);
+                all.fetch_add(after.wrapping_sub(before), Relaxed);
             }
-        }
+        };
+        shift(&self.bytes, &GRANTED, before.bytes, after.bytes);
+        shift(&self.exempt, &EXEMPT, before.exempt, after.exempt);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::bin::Bin;
 use super::countdown::Countdown;
-use super::quota::Share;
+use super::quota::{Share, Weight};
 use super::slots::Slots;
 use super::stacks::{FIRST_ENTRIES, Stacks};
 use crate::pages::{Arena, Run};
@@ -179,11 +179,12 @@ impl Cache {
             // SAFETY: as the caller promises.
             unsafe { guarded.stacks.lengthen(&self.first_stacks, all, bin, capacity) };
         }
-        let weights = |blocks| {
+        let weigh = |blocks| {
             let is_exempt = class.is_some_and(|class| is_stretched(class, blocks));
-            [blocks, if is_exempt { blocks } else { 0 }].map(|blocks| Self::weight(class, blocks))
+            let bytes = Self::weight(class, blocks);
+            Weight { bytes, exempt: if is_exempt { bytes } else { 0 } }
         };
-        self.share.change(weights(bin.capacity()), weights(bin.set_capacity(capacity)));
+        self.share.change(weigh(bin.capacity()), weigh(bin.set_capacity(capacity)));
     }
 
     /// Frees the blocks of every closed bin, and returns their capacity to the quota.

@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code)]
 
+mod capacity;
 pub mod evidence;
 pub mod large;
 mod obtain;

@@ -1,13 +1,13 @@
 //! Small blocks: hits in a thread's bins, and the refills and flushes that follow a miss.
 
+use super::capacity::adjust;
 use super::obtain::{Reach, obtain};
 use crate::cache::bin::{Bin, LAP, rarely};
-use crate::cache::{Cache, Guarded, life, quota};
+use crate::cache::{Cache, Guarded, life};
 use crate::pages::{Arena, Run};
 use crate::policy::bins::{
-    self, LENDERS, Miss, OUTBOUND_SIZE_MAX, POOLED_SIZE_MIN, Standing, TRICKLE, TRICKLING,
-    assured_capacity, flush_batch, is_pooled, is_stretched, next_capacity, refill_batch,
-    room_after_flush,
+    LENDERS, Miss, OUTBOUND_SIZE_MAX, POOLED_SIZE_MIN, TRICKLE, TRICKLING, flush_batch, is_pooled,
+    refill_batch, room_after_flush,
 };
 use crate::policy::class::Class;
 use crate::process::helper_state::HELPER;
@@ -218,53 +218,6 @@ fn with_bin<R>(cache: &Cache, bin: &Bin, work: impl FnOnce(&mut Guarded) -> R) -
         HELPER.note_free(more);
     }
     result
-}
-
-/// Gives a bin that has missed the capacity that it is due, and all of that as room.
-///
-/// # Safety
-/// The cache is this thread's, and has `guarded` and the bin.
-#[inline]
-unsafe fn adjust(cache: &Cache, guarded: &mut Guarded, bin: &Bin, kind: Option<Class>, miss: Miss) {
-    let before = bin.capacity();
-    let is_regret = miss == Miss::Empty && kind.is_some() && bin.take_overflow();
-    let stretched = kind.and_then(|class| stretched_capacity(cache, class, is_regret));
-    let miss = if is_regret { Miss::Full } else { miss };
-    let capacity = stretched.unwrap_or_else(|| usual_capacity(cache, kind, before, miss));
-    if capacity != before {
-        // SAFETY: as the caller promises.
-        unsafe { cache.resize(guarded, bin, kind, capacity) };
-    }
-    bin.set_room(capacity);
-}
-
-/// The capacity of the bin of `class` after a miss, if it is stretched then. The miss `is_regret` if the
-/// bin has run empty after an overflow.
-#[inline]
-fn stretched_capacity(cache: &Cache, class: Class, is_regret: bool) -> Option<usize> {
-    let standing = |class| {
-        let bin = cache.bin(class);
-        Standing { class, capacity: bin.capacity(), is_flooded: bin.is_flooded() }
-    };
-    let own = standing(class);
-    let due = if is_regret { own.stretched(Class::all().map(standing)) } else { own.capacity };
-    let may_stretch = |shard: &Shard| bins::may_stretch(shard.sums().held, shard.threads());
-    let is_allowed = || cache.shard().is_some_and(may_stretch);
-    (is_stretched(class, due) && is_allowed() && !sync::heavy_fence_refused()).then_some(due)
-}
-
-/// The capacity that the quota gives any other bin after a miss at `present`.
-#[inline]
-fn usual_capacity(cache: &Cache, kind: Option<Class>, present: usize, miss: Miss) -> usize {
-    let present = if kind.is_some_and(|class| is_stretched(class, present)) { 0 } else { present };
-    let wanted = next_capacity(kind, present, miss, !sync::heavy_fence_refused()).max(present);
-    match kind {
-        Some(class) if !cache.share.allows(Cache::weight(kind, wanted - present)) => {
-            let kept = if cache.share.allows(0) { present } else { present / 2 };
-            kept.max(assured_capacity(class, quota::heap_per_thread())).min(wanted)
-        }
-        _ => wanted,
-    }
 }
 
 /// Frees after [`put`] and [`put_foreign`] have failed.
