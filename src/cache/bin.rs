@@ -14,7 +14,7 @@ use crate::sys::memory::prefetch;
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicPtr, AtomicU16, AtomicU32, AtomicUsize, light_fence};
 use core::ops::Range;
-use core::sync::atomic::AtomicBool;
+use core::sync::atomic::AtomicU8;
 
 /// As glibc does, the C library notices a block that is freed twice in a row.
 const CHECKS_FREES: bool = cfg!(feature = "internal-capi");
@@ -54,8 +54,8 @@ pub struct Bin {
     seen: AtomicU32,
     /// The count of pops at the latest overflow, plus one, or zero.
     overflowed_at: AtomicU16,
-    /// There was no pop between the latest two overflows.
-    is_flooded: AtomicBool,
+    /// How many overflows in a row have come with no pop since the one before.
+    floods: AtomicU8,
 }
 
 #[inline(always)]
@@ -344,12 +344,12 @@ impl Bin {
     pub fn note_overflow(&self) {
         let (before, now) = (self.overflowed_at.load(Relaxed), self.pops() as u16 + 1);
         self.overflowed_at.store(now, Relaxed);
-        self.is_flooded.store(before == now, Relaxed);
+        self.floods.store(if before == now { self.floods().saturating_add(1) } else { 0 }, Relaxed);
     }
 
-    /// Whether the latest overflow seems to have been part of a mass of frees.
-    pub fn is_flooded(&self) -> bool {
-        self.is_flooded.load(Relaxed)
+    /// How many more overflows the latest mass of frees seems to have caused, after its first.
+    pub fn floods(&self) -> u8 {
+        self.floods.load(Relaxed)
     }
 
     /// Whether there has been an overflow since the last call.

@@ -130,23 +130,33 @@ pub fn may_stretch(bytes: usize, threads: usize) -> bool {
 pub struct Standing {
     pub class: Class,
     pub capacity: usize,
-    /// It last overflowed in a mass of frees, and so is filled to the brim by a program's batches.
-    pub is_flooded: bool,
+    /// How often it overflowed again in the latest mass of frees. If at all, a program's batches fill it.
+    pub floods: u8,
 }
 
 impl Standing {
     /// What it takes of its thread's allowance for batches, which is what spare spans would hold in their place.
     fn batch_bytes(self) -> usize {
-        let is_for_batches = self.is_flooded || self.capacity > POOLED_BLOCKS;
+        let is_for_batches = self.floods > 0 || self.capacity > POOLED_BLOCKS;
         let counts = is_for_batches && is_stretched(self.class, self.capacity);
         if counts { self.capacity * self.class.size() } else { 0 }
     }
 
+    /// Whether those frees were more than any bin could hold. Keeping a part would only scatter the heap.
+    fn is_swamped(self) -> bool {
+        let is_trickling = TRICKLING.contains(&self.capacity);
+        let flush = if is_trickling { TRICKLE } else { flush_batch(self.capacity).max(1) };
+        self.floods == u8::MAX || usize::from(self.floods) * flush * self.class.size() > SPARE_MAX
+    }
+
     /// Its capacity once it has overflowed and run empty, given how `all` its thread's bins stand.
     pub fn stretched(self, all: impl Iterator<Item = Self>) -> usize {
+        if self.is_swamped() {
+            return self.capacity;
+        }
         let others: usize = all.filter(|it| it.class != self.class).map(Self::batch_bytes).sum();
         let most = (SPARE_MAX.saturating_sub(others) / self.class.size()).min(MOST_BLOCKS);
-        let joins_pool = !self.is_flooded && self.class.size() > POOLED_SIZE_MIN;
+        let joins_pool = self.floods == 0 && self.class.size() > POOLED_SIZE_MIN;
         let least = self.capacity.max(if joins_pool { POOLED_BLOCKS } else { 0 });
         (2 * self.capacity).min(most).max(least)
     }
@@ -163,7 +173,7 @@ mod tests {
 
     #[test]
     fn bins_for_batches_share_one_allowance() {
-        let flooded = |class| Standing { class, capacity: 1, is_flooded: true };
+        let flooded = |class| Standing { class, capacity: 1, floods: 1 };
         let mut all = Vec::from_iter(Class::all().map(flooded));
         for index in (0..20).flat_map(|_| 0..Class::COUNT) {
             all[index].capacity = all[index].stretched(all.iter().copied());
@@ -171,6 +181,13 @@ mod tests {
         let long = all.iter().filter(|it| is_stretched(it.class, it.capacity));
         let bytes = long.map(|it| it.class.size() * it.capacity).sum();
         assert!((SPARE_MAX / 2..=SPARE_MAX).contains(&bytes));
+    }
+
+    #[test]
+    fn a_bin_stretches_only_for_a_batch_that_it_could_hold() {
+        let class = Class::all().find(|class| class.size() == 64 * KIB).unwrap();
+        let after = |floods| Standing { class, capacity: 2, floods }.stretched([].into_iter());
+        assert_eq!([0, 1, 64, 65].map(after), [POOLED_BLOCKS, 4, 4, 2]);
     }
 
     #[test]

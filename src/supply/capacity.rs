@@ -37,7 +37,7 @@ pub unsafe fn adjust(
 fn stretched_capacity(cache: &Cache, class: Class, is_regret: bool) -> Option<usize> {
     let standing = |class| {
         let bin = cache.bin(class);
-        Standing { class, capacity: bin.capacity(), is_flooded: bin.is_flooded() }
+        Standing { class, capacity: bin.capacity(), floods: bin.floods() }
     };
     let own = standing(class);
     let due = if is_regret { own.stretched(Class::all().map(standing)) } else { own.capacity };

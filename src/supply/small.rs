@@ -248,7 +248,7 @@ pub fn flush(block: Block) {
             if kind.is_none() {
                 cache.delivered.add(cache.outbound_bytes() as u64);
                 bin.shed(len, |batch| home::post(batch, from));
-            } else if bin.is_flooded() && TRICKLING.contains(&len) && len < bin.room() + TRICKLE {
+            } else if bin.floods() > 0 && TRICKLING.contains(&len) && len < bin.room() + TRICKLE {
                 bin.skim(TRICKLE, |batch| _ = home::send(batch, from));
             } else {
                 bin.set_room(room_after_flush(len));
