@@ -22,6 +22,9 @@ const BETWEEN_LOOKS: usize = MIB;
 /// to lose, so many such looks count as one.
 const FULL_LOOK: usize = 8;
 
+/// The more threads, the more looks a sample gets. After so many in vain, only one in as many asks the kernel.
+const EAGER_LOOKS: usize = 8;
+
 /// Reused memory costs nothing new, but would have gone back if the band were known to be thin. So
 /// it is sampled after this much, and then each time that the total is so many times as much.
 const FIRST_REUSE_SAMPLE: usize = 32 * MIB;
@@ -71,6 +74,12 @@ impl Sample {
 
     pub fn parts(&self) -> &[Range<usize>] {
         &self.parts[..self.count]
+    }
+
+    /// Whether this look is to ask the kernel, or only to count towards `patience`. The last ones do ask.
+    pub fn is_worth_asking(&self, patience: usize) -> bool {
+        let looks = self.looks / FULL_LOOK;
+        looks < EAGER_LOOKS || looks.is_multiple_of(EAGER_LOOKS) || looks + 1 >= patience
     }
 
     /// How much a verdict of dense has seen written.
@@ -218,6 +227,17 @@ mod tests {
             [(true, 7), (true, 1), (false, 7)].map(|it| looks_until_thin(it.0, it.1)),
             [17, 3, 3].map(Some)
         );
+    }
+
+    #[test]
+    fn great_patience_asks_seldom_but_always_before_the_verdict() {
+        let (mut habit, mut asked) = (Habit::UNKNOWN, Vec::new());
+        habit.offer(0..8 * MIB, by(1));
+        while let Some(sample) = habit.due(8 * MIB) {
+            asked.push(sample.is_worth_asking(129));
+            habit.judge(&sample, false, Some(1), 129);
+        }
+        assert!(asked.len() == 130 && asked[129] && asked.iter().filter(|it| **it).count() < 30);
     }
 
     #[test]

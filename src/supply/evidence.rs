@@ -161,9 +161,14 @@ pub(super) fn review(want: &Want) {
             true => parts.clone().any(|part| are_dense(pagemap, [part].into_iter())),
             false => are_dense(pagemap, parts.clone()),
         };
+        // The thread with the sample may hand two more blocks to each other thread before any is written.
+        let patience = 1 + 2 * quota::threads().min(64);
         // What is not even resident deserves no huge pages, and that is far cheaper to ask.
-        let may_be =
-            Pagemap::rough().is_none_or(|it| !parts.clone().all(|part| is_bare(&it, part)));
+        let is_begun = |pagemap: Pagemap| {
+            let mut firsts = parts.clone().filter_map(|part| probes(part, PROBES).next());
+            firsts.any(|probe| !is_bare(&pagemap, probe))
+        };
+        let may_be = sample.is_worth_asking(patience) && Pagemap::rough().is_none_or(is_begun);
         let witness = may_be.then(|| open_pagemap(band)).flatten().filter(is_written);
         let is_dense = witness.is_some();
         if let Some(pagemap) = witness.filter(|_| settings().plan.has_choice()) {
@@ -171,8 +176,6 @@ pub(super) fn review(want: &Want) {
                 .filter(|&part| are_dense(&pagemap, [part].into_iter()))
                 .for_each(|part| writers::observe_sample(band, part, sample.is_window));
         }
-        // The thread with the sample may hand two more blocks to each other thread before any is written.
-        let patience = 1 + 2 * quota::threads().min(64);
         let mut evidence = EVIDENCE.lock();
         let verdict = evidence.habits[band.index()].judge(sample, is_dense, asker, patience);
         match verdict {
