@@ -20,8 +20,11 @@ pub unsafe fn adjust(
     miss: Miss,
 ) {
     let before = bin.capacity();
-    let is_regret = miss == Miss::Empty && kind.is_some() && bin.take_overflow();
-    let stretched = kind.and_then(|class| stretched_capacity(cache, class, is_regret));
+    let may_stretch = |shard: &Shard| bins::may_stretch(shard.sums().held, shard.threads());
+    let class =
+        kind.filter(|_| cache.shard().is_some_and(may_stretch) && !sync::heavy_fence_refused());
+    let is_regret = miss == Miss::Empty && bin.take_overflow() && class.is_some();
+    let stretched = class.and_then(|class| stretched_capacity(cache, class, is_regret));
     let miss = if is_regret { Miss::Full } else { miss };
     let capacity = stretched.unwrap_or_else(|| usual_capacity(cache, kind, before, miss));
     if capacity != before {
@@ -41,9 +44,7 @@ fn stretched_capacity(cache: &Cache, class: Class, is_regret: bool) -> Option<us
     };
     let own = standing(class);
     let due = if is_regret { own.stretched(Class::all().map(standing)) } else { own.capacity };
-    let may_stretch = |shard: &Shard| bins::may_stretch(shard.sums().held, shard.threads());
-    let is_allowed = || cache.shard().is_some_and(may_stretch);
-    (is_stretched(class, due) && is_allowed() && !sync::heavy_fence_refused()).then_some(due)
+    is_stretched(class, due).then_some(due)
 }
 
 /// The capacity that the quota gives any other bin after a miss at `present`.

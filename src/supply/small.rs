@@ -96,20 +96,20 @@ pub unsafe fn put(block: Block, class: Class, shard: u16) -> Result<(), Declined
 /// # Safety
 /// The block is of `class`.
 #[inline(always)]
-pub unsafe fn put_foreign(mut block: Block, class: Class, shard: u16) -> Result<(), Block> {
+pub unsafe fn put_foreign(block: Block, class: Class, shard: u16) -> Result<(), Block> {
     let cache = life::current();
-    // SAFETY: the cache is this thread's.
-    unsafe {
-        if class.size() > OUTBOUND_SIZE_MAX {
-            let is_near = Shards::arena_of(shard) == Shards::arena_of(cache.owner.load(Relaxed));
-            block = match if is_near { keep(cache, block, class) } else { Err(block) } {
-                Ok(()) => return Ok(()),
-                Err(block) if !may_post(class) => return Err(block),
-                Err(block) => block,
-            };
-        }
-        if cache.is_outbound_heavy() { Err(block) } else { post(cache, block, class) }
+    let send_home = |block| match may_post(class) && !cache.is_outbound_heavy() {
+        // SAFETY: the cache is this thread's.
+        true => unsafe { post(cache, block, class) },
+        false => Err(block),
+    };
+    let is_near = || Shards::arena_of(shard) == Shards::arena_of(cache.owner.load(Relaxed));
+    if class.size() <= OUTBOUND_SIZE_MAX || !is_near() {
+        return send_home(block);
     }
+    rarely();
+    // SAFETY: as above.
+    unsafe { keep(cache, block, class) }.or_else(send_home)
 }
 
 /// A thread that can't be swept would keep too much of the larger blocks while it sleeps.
