@@ -51,7 +51,7 @@ impl Kind {
             return large(direct.extent().len, direct.extent().len > CHUNK_MAX);
         }
         let tag = tag_of(block).unwrap_or_else(|| stderr::invalid_pointer(block));
-        Small::with(block, tag).map(|it| Self::Small(it.class)).unwrap_or_else(|| match tag.class {
+        small_class(block, tag).map(Self::Small).unwrap_or_else(|| match tag.class {
             LARGE if block.is_multiple_of(PAGE) => {
                 let pages = usize::from(tag.offset) << 16 | usize::from(tag.owner);
                 large(pages * PAGE, pages * PAGE > SMALL_MAX)
@@ -78,49 +78,51 @@ fn tag_of(address: usize) -> Option<Tag> {
     (Zone::of(address).flags() & Zone::REGION != 0).then(|| unsafe { Tag::of(address) })
 }
 
-/// A small block.
-#[derive(Clone, Copy)]
-pub struct Small {
+/// The class of the small block that starts at `address`, if its tag allows for one.
+#[inline(always)]
+pub fn small_class(address: usize, tag: Tag) -> Option<Class> {
+    let offset = usize::from(tag.offset) * PAGE + address % PAGE;
+    tag.class()
+        .filter(|class| ((offset * class.reciprocal() as usize) >> 32) * class.size() == offset)
+}
+
+/// A small block that a few instructions could vouch for.
+pub struct Plain {
     pub class: Class,
     pub size: usize,
     pub shard: u16,
 }
 
-impl Small {
-    /// The one that starts at `address`, if its `tag` allows for that.
-    #[inline(always)]
-    fn with(address: usize, tag: Tag) -> Option<Self> {
-        /// An offset is a multiple of a size just if its product with the divisor is less than the divisor,
-        /// which is zero for what is no class.
-        static SHAPES: ([u64; 256], [u64; 256]) = {
-            let (mut divisors, mut sizes, mut index) = ([0; _], [0; _], 0);
-            while let Some(class) = Class::from_index(index) {
-                sizes[index] = class.size() as u64;
-                divisors[index] = u64::MAX / sizes[index] + 1;
-                index += 1;
-            }
-            (divisors, sizes)
-        };
-        let (divisor, size) = (SHAPES.0[usize::from(tag.class)], SHAPES.1[usize::from(tag.class)]);
-        let offset = usize::from(tag.offset) * PAGE + address % PAGE;
-        ((offset as u64).wrapping_mul(divisor) < divisor).then(|| Self {
-            // SAFETY: only a class has a divisor.
-            class: unsafe { tag.class().unwrap_unchecked() },
-            size: size as usize,
-            shard: tag.owner,
-        })
-    }
-
-    /// The one at `address`, if a few instructions can vouch for it. They pass over zones that have had a
-    /// direct mapping.
+impl Plain {
+    /// It passes over zones that have had a direct mapping, and all classes from the first with spans of
+    /// several pages. Those would take `free` into a fourth cache line, and cost tiny blocks 5%.
     ///
     /// # Safety
     /// As for [`Kind::of`].
     #[inline(always)]
     pub unsafe fn at(address: usize) -> Option<Self> {
+        /// Divisors and sizes. An offset in a page is a multiple of a size just if its product with the
+        /// divisor is less than the divisor, which is zero for what is to be passed over.
+        static SHAPES: [(u32, u32); 256] = {
+            let (mut shapes, mut index) = ([(0, 0); _], 0);
+            while let Some(class) = Class::from_index(index)
+                && class.span_pages().0 == 1
+            {
+                shapes[index] = (u32::MAX / class.size() as u32 + 1, class.size() as u32);
+                index += 1;
+            }
+            shapes
+        };
         // SAFETY: as in `tag_of`.
-        let tag = || unsafe { Tag::of(address) };
-        Self::with(address, (Zone::of(address).flags() == Zone::REGION).then(tag)?)
+        let tag =
+            (Zone::of(address).flags() == Zone::REGION).then(|| unsafe { Tag::of(address) })?;
+        let (divisor, size) = SHAPES[usize::from(tag.class)];
+        (((address % PAGE) as u32).wrapping_mul(divisor) < divisor).then(|| Self {
+            // SAFETY: only a class has a divisor.
+            class: unsafe { tag.class().unwrap_unchecked() },
+            size: size as usize,
+            shard: tag.owner,
+        })
     }
 }
 

@@ -8,6 +8,8 @@ mod kind;
 use super::on_node;
 use crate::cache::meter;
 use crate::options::Config;
+use crate::pages::tag::Tag;
+use crate::pages::zone::Zone;
 use crate::policy::class::{Class, TINY_MAX};
 use crate::policy::units::{KIB, SMALL_MAX};
 use crate::process::placement;
@@ -17,7 +19,7 @@ use crate::sys::memory::align_code;
 use core::alloc::Layout;
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use kind::{FREED, Kind, LARGE, Small, entered, mark};
+use kind::{FREED, Kind, LARGE, Plain, entered, mark, small_class};
 
 pub use super::watch_forks;
 pub use crate::process::settings::keep_free_memory;
@@ -26,7 +28,7 @@ pub use kind::ALIGN;
 /// Only the variables can configure a C program's heap.
 const CONFIG: &Config = &Config::new();
 
-impl Small {
+impl Plain {
     /// # Safety
     /// This is the block at `address`, which is not used again.
     #[inline(always)]
@@ -170,12 +172,26 @@ pub fn allocate_on(node: u32, size: usize, align: usize) -> *mut u8 {
 /// It is null, or came from this module and is not used again.
 #[inline(always)]
 pub unsafe fn free(block: *mut u8) {
+    /// This much needs no stack frame.
     #[cold]
     #[inline(never)]
-    unsafe fn free_any(block: usize) {
-        if block == 0 {
-            return;
+    unsafe fn free_medium(block: usize) {
+        let is_in_plain_zone = Zone::of(block).flags() == Zone::REGION;
+        // SAFETY: as the caller promises, and as in `tag_of`.
+        unsafe {
+            match is_in_plain_zone.then(|| small_class(block, Tag::of(block))).flatten() {
+                Some(class) => {
+                    meter::freed(class.size());
+                    super::free_small(Block::from_address(block), class);
+                }
+                None if block != 0 => free_any(block),
+                None => {}
+            }
         }
+    }
+
+    #[inline(never)]
+    unsafe fn free_any(block: usize) {
         // SAFETY: as the caller promises.
         unsafe {
             let kind = Kind::of(block);
@@ -196,9 +212,9 @@ pub unsafe fn free(block: *mut u8) {
     let address = block.addr();
     // SAFETY: as the caller promises.
     unsafe {
-        match Small::at(address) {
-            Some(small) => small.free(address),
-            None => free_any(address),
+        match Plain::at(address) {
+            Some(plain) => plain.free(address),
+            None => free_medium(address),
         }
     }
 }
@@ -242,7 +258,7 @@ pub unsafe fn reallocate_or(
             // SAFETY: as below, and the new block is longer.
             unsafe {
                 super::copy_small(block.addr(), moved.addr(), usable);
-                Small { class, size: usable, shard }.free(block.addr());
+                Plain { class, size: usable, shard }.free(block.addr());
             }
         }
         moved
@@ -262,12 +278,12 @@ pub unsafe fn reallocate_or(
     align_code();
     // SAFETY: as the caller promises.
     unsafe {
-        match Small::at(block.addr()) {
-            Some(small) if suits(small.size, size) => block,
-            Some(small)
-                if (small.size..SMALL_MAX).contains(&size) && !placement::is_asked_for() =>
+        match Plain::at(block.addr()) {
+            Some(plain) if suits(plain.size, size) => block,
+            Some(plain)
+                if (plain.size..SMALL_MAX).contains(&size) && !placement::is_asked_for() =>
             {
-                grow(block, size, (small.class, small.shard), otherwise)
+                grow(block, size, (plain.class, plain.shard), otherwise)
             }
             _ => any(block, size, otherwise),
         }
