@@ -30,7 +30,8 @@ pub fn prefault(run: &Run, is_huge: bool) {
     }
 }
 
-/// Whether the run reads as zeroes, since none of it has been used.
+/// Whether a run that has just come from its arena reads as zeroes, since none of it has been used. A use
+/// is recorded only when the run goes back there, so this says nothing of one from a thread's slots.
 pub fn is_zero(run: &Run) -> bool {
     !run.region().lock().any(&run.range(), |huge| huge.dirty)
 }

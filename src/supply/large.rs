@@ -215,8 +215,10 @@ fn join_in_slots(cache: &Cache, mut another: Option<Run>) {
 }
 
 /// Cuts a short chunk from one in the slots.
-fn cut_from_slots(cache: &Cache, want: &Want) -> Option<Run> {
-    if want.pages >= SHORT || want.is_zeroed || cache.slots.bytes() < want.pages.bytes() {
+#[inline]
+fn cut_from_slots(cache: &Cache, layout: Layout) -> Option<Run> {
+    let want = &is_chunk(layout).then(|| want_for(layout, Band::of(layout.size(), false)))?;
+    if want.pages >= SHORT || cache.slots.bytes() < want.pages.bytes() {
         return None;
     }
     let take = || cache.slots.take(|_, pages| (want.pages..=JOINED_MAX).contains(&Pages(pages)));
@@ -287,15 +289,18 @@ fn relieve_soon(freed: usize) {
     }
 }
 
-/// Allocates a large block from an arena, which knows which of its pages hold zeroes. A slot does
-/// not, so zeroed blocks always come this way.
+/// Allocates a large block that no slot holds as it is.
 #[inline]
 pub fn allocate(requester: Requester, layout: Layout, is_zeroed: bool) -> Option<Large> {
-    allocate_in_band(requester, layout, is_zeroed, Band::of(layout.size(), is_zeroed))
+    let cut = requester.cache.filter(|_| !is_zeroed).and_then(|it| cut_from_slots(it, layout));
+    cut.map(Large::Run)
+        .or_else(|| from_arena(requester, layout, is_zeroed, Band::of(layout.size(), is_zeroed)))
 }
 
+/// Allocates a large block from an arena, which knows which of its pages hold zeroes. A slot does
+/// not, so zeroed blocks and those that `realloc` copies to always come this way.
 #[inline]
-pub(super) fn allocate_in_band(
+pub(super) fn from_arena(
     requester: Requester,
     layout: Layout,
     is_zeroed: bool,
@@ -308,9 +313,6 @@ pub(super) fn allocate_in_band(
     let cache = cache.filter(|_| is_chunk(layout));
     let mut want = want_for(layout, band);
     want.is_zeroed = is_zeroed;
-    if let Some(run) = cache.and_then(|cache| cut_from_slots(cache, &want)) {
-        return Some(Large::Run(run));
-    }
     cache.inspect(|cache| note_miss(cache));
     let run = obtain(arena, &want, reach).ok()?;
     cache.inspect(|cache| writers::note_chunk(cache, &run));

@@ -124,7 +124,7 @@ pub fn allocate_growing(requester: Requester, layout: Layout) -> Option<Large> {
         run.split_off(pages).into_iter().for_each(|rest| large::park(cache, rest));
         Some(Large::Run(run))
     });
-    roomy.or_else(|| large::allocate_in_band(requester, layout, false, Band::GROWTH))
+    roomy.or_else(|| large::from_arena(requester, layout, false, Band::GROWTH))
 }
 
 /// Allocates for a block that grows in small steps and has met another, with free pages behind it that
@@ -166,8 +166,7 @@ fn move_sparingly(
     let goes_in_pieces = matches!(&block, Large::Run(run) if !run.region().is_pooled());
     let on_credit =
         || large::map_direct(requester.arena, new, false, size).map(|it| (Large::Direct(it), true));
-    let paid =
-        large::allocate_in_band(requester, new, false, Band::GROWTH).map(|moved| (moved, false));
+    let paid = large::from_arena(requester, new, false, Band::GROWTH).map(|moved| (moved, false));
     let Some((moved, is_owed)) = paid.or_else(|| goes_in_pieces.then(on_credit).flatten()) else {
         return Err(block);
     };

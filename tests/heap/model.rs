@@ -92,9 +92,10 @@ impl Mix {
                     block.verify_zeroes(0..size);
                     model.add(block);
                 }
+                _ if random.bool() => model.add(Block::try_aligned(size, align).unwrap().blank()),
                 _ => model.add(Block::try_aligned(size, align).unwrap()),
             }
-            match random.usize(..self.steps / 4) {
+            match random.usize(..(self.steps / 4).max(100)) {
                 0 => numaheap::trim(),
                 1 => numaheap::reserve(random.usize(..16 * MIB)).unwrap(),
                 _ => {}
@@ -122,6 +123,19 @@ fn medium_blocks_follow_the_model() {
 #[test]
 fn large_blocks_follow_the_model() {
     in_child(|| LARGE.play(seed()));
+}
+
+/// Pages that have never been freed to their arena pass for zeroes there, even once a thread reuses them.
+#[test]
+fn the_model_holds_on_memory_in_its_first_use() {
+    const FEW: Mix =
+        Mix { steps: 30, least: 300 * KIB, most: 2 * MIB, most_aligned: 16, held: 8 * MIB };
+    in_child(|| {
+        for turn in 0..500 {
+            on_thread(|| FEW.play(seed() * 1000 + turn));
+            numaheap::trim();
+        }
+    });
 }
 
 #[test]

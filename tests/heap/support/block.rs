@@ -28,7 +28,7 @@ pub struct Block {
     start: NonNull<u8>,
     layout: Layout,
     /// Which pattern it holds, and in how many of its first bytes.
-    pattern: usize,
+    pattern: &'static [u8],
     written: usize,
 }
 
@@ -79,7 +79,8 @@ impl Block {
     fn adopt(start: *mut u8, layout: Layout) -> Option<Self> {
         let start = NonNull::new(black_box(start))?;
         assert!(start.addr().get() % layout.align() == 0, "{start:p} for {layout:?}");
-        Some(Self { start, layout, pattern: fastrand::usize(..PERIOD), written: 0 })
+        let pattern = &NOISE[fastrand::usize(..PERIOD)..][..PERIOD];
+        Some(Self { start, layout, pattern, written: 0 })
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -94,6 +95,12 @@ impl Block {
         self.start().addr()..self.start().addr() + self.size()
     }
 
+    /// Makes zeroes its pattern, which `realloc` does not always copy.
+    pub fn blank(mut self) -> Self {
+        (self.pattern, self.written) = (&[0; PERIOD], 0);
+        self
+    }
+
     pub fn fill(mut self) -> Self {
         self.write_up_to(usize::MAX);
         self
@@ -104,8 +111,7 @@ impl Block {
         let end = end.min(self.size());
         while self.written < end {
             let offset = self.written % PERIOD;
-            let piece =
-                &NOISE[self.pattern + offset..][..(PERIOD - offset).min(end - self.written)];
+            let piece = &self.pattern[offset..][..(PERIOD - offset).min(end - self.written)];
             // SAFETY: the piece ends within the block.
             unsafe { self.start().add(self.written).copy_from(piece.as_ptr(), piece.len()) };
             self.written += piece.len();
@@ -116,7 +122,7 @@ impl Block {
     /// Asserts that what was written is still there.
     #[track_caller]
     pub fn verify(&self) {
-        self.compare(0..self.written, &NOISE[self.pattern..][..PERIOD], "its pattern");
+        self.compare(0..self.written, self.pattern, "its pattern");
     }
 
     /// Asserts that `bytes` of a block from `alloc_zeroed` are zero.
