@@ -162,6 +162,37 @@ impl Bin {
         self.top.store(top + 1, Release);
         Ok(())
     }
+
+    /// Whether `block` is the newest in the bin already, where that is checked. That means nothing if a
+    /// sweep has begun before the block was freed, and the bin has not been reopened.
+    ///
+    /// # Safety
+    /// The caller is the owner.
+    #[inline]
+    pub unsafe fn is_repeat(&self, block: &Block) -> bool {
+        // SAFETY: the caller is the owner.
+        let held = || unsafe { &self.stack()[..self.height()] };
+        CHECKS_FREES && held().last().is_some_and(|newest| newest.load(Relaxed) == block.address())
+    }
+
+    /// Notes an overflow, for [`Self::floods`] and [`Self::take_overflow`].
+    pub fn note_overflow(&self) {
+        let (before, now) = (self.overflowed_at.load(Relaxed), self.pops() as u16 + 1);
+        self.overflowed_at.store(now, Relaxed);
+        self.floods.store(if before == now { self.floods().saturating_add(1) } else { 0 }, Relaxed);
+    }
+
+    /// How many more overflows the latest mass of frees seems to have caused, after its first.
+    pub fn floods(&self) -> u8 {
+        self.floods.load(Relaxed)
+    }
+
+    /// Whether there has been an overflow since the last call.
+    pub fn take_overflow(&self) -> bool {
+        let has_overflowed = self.overflowed_at.load(Relaxed) != 0;
+        self.overflowed_at.store(0, Relaxed);
+        has_overflowed
+    }
 }
 
 /// What anyone may ask. Only the owner gets answers that stay true.
@@ -263,7 +294,7 @@ impl Bin {
     /// Opens the bin with what a sweep has left in it.
     ///
     /// # Safety
-    /// The caller is the owner and holds the lock. The same goes for the next five functions, which
+    /// The caller is the owner and holds the lock. The same goes for the next four functions, which
     /// are for a bin that has been reopened under that lock.
     #[inline]
     pub unsafe fn reopen(&self) {
@@ -282,18 +313,6 @@ impl Bin {
         self.top.store(self.top.load(Relaxed) - 1, Release);
         // SAFETY: the entry held a block, and no longer counts.
         Some(unsafe { Block::from_address(self.stack()[newest].load(Relaxed)) })
-    }
-
-    /// Whether `block` is the newest in the bin already, where that is checked. That means nothing if a
-    /// sweep has begun before the block was freed, and the bin has not been reopened.
-    ///
-    /// # Safety
-    /// The caller is the owner.
-    #[inline]
-    pub unsafe fn is_repeat(&self, block: &Block) -> bool {
-        // SAFETY: the caller is the owner.
-        let held = || unsafe { &self.stack()[..self.height()] };
-        CHECKS_FREES && held().last().is_some_and(|newest| newest.load(Relaxed) == block.address())
     }
 
     /// Lets `fill` put up to `count` blocks in an empty bin. Those that come first go out first.
@@ -338,25 +357,6 @@ impl Bin {
             receive(Batch::full(&self.stack()[kept..self.height()]));
             self.keep(0..kept);
         }
-    }
-
-    /// Notes an overflow. Only the owner calls this and the next two, and needs no lock.
-    pub fn note_overflow(&self) {
-        let (before, now) = (self.overflowed_at.load(Relaxed), self.pops() as u16 + 1);
-        self.overflowed_at.store(now, Relaxed);
-        self.floods.store(if before == now { self.floods().saturating_add(1) } else { 0 }, Relaxed);
-    }
-
-    /// How many more overflows the latest mass of frees seems to have caused, after its first.
-    pub fn floods(&self) -> u8 {
-        self.floods.load(Relaxed)
-    }
-
-    /// Whether there has been an overflow since the last call.
-    pub fn take_overflow(&self) -> bool {
-        let has_overflowed = self.overflowed_at.load(Relaxed) != 0;
-        self.overflowed_at.store(0, Relaxed);
-        has_overflowed
     }
 
     /// Moves to the stack that follows the first of `entries`, or to none.

@@ -6,7 +6,7 @@ use super::quota::{Share, Weight};
 use super::slots::Slots;
 use super::stacks::{FIRST_ENTRIES, Stacks};
 use crate::pages::{Arena, Run};
-use crate::policy::bins::{OUTBOUND_BYTES, OUTBOUND_SIZE, is_stretched};
+use crate::policy::bins::{OUTBOUND_SIZE, is_stretched};
 use crate::policy::class::Class;
 use crate::process::permanent::Link;
 use crate::process::placement::Wishes;
@@ -114,10 +114,13 @@ impl Cache {
         self.posted.get().saturating_sub(self.delivered.get()) as usize
     }
 
-    /// Whether the outbound bin has all the bytes that it may. Only the owner calls this.
+    /// Whether the outbound bin has all the bytes that it is taken to weigh, or a block of `class` has more.
+    /// So it holds less than twice what the quota and decay know of. Only the owner calls this.
     #[inline]
-    pub fn is_outbound_heavy(&self) -> bool {
-        self.posted.get().wrapping_sub(self.delivered.get()) >= OUTBOUND_BYTES as u64
+    pub fn is_too_heavy_to_post(&self, class: Class) -> bool {
+        let weight = Self::weight(None, self.outbound.capacity());
+        self.posted.get().wrapping_sub(self.delivered.get()) >= weight as u64
+            || class.size() > weight
     }
 
     /// The bytes of the free blocks that it holds.

@@ -45,7 +45,7 @@ pub const OUTBOUND_BLOCKS: usize = 2048;
 /// A batch also ends once it has so many bytes.
 pub const OUTBOUND_BYTES: usize = 256 * KIB;
 
-/// What a block in the outbound bin is taken to weigh.
+/// What each place in the outbound bin is taken to weigh. Larger blocks fill it before its places are taken.
 pub const OUTBOUND_SIZE: usize = OUTBOUND_BYTES / OUTBOUND_BLOCKS;
 
 /// The outbound bin's first capacity, and its last if it can't be swept.

@@ -7,7 +7,7 @@ use crate::policy::class::Class;
 use crate::spans::Shard;
 use crate::sys::sync;
 
-/// Gives a bin that has missed the capacity that it is due, and all of that as room.
+/// Gives a bin that has missed the capacity that it is due, and all of that as room. Says whether it grew.
 ///
 /// # Safety
 /// The cache is this thread's, and has `guarded` and the bin.
@@ -18,12 +18,12 @@ pub unsafe fn adjust(
     bin: &Bin,
     kind: Option<Class>,
     miss: Miss,
-) {
+) -> bool {
     let before = bin.capacity();
     let may_stretch = |shard: &Shard| bins::may_stretch(shard.sums().held, shard.threads());
     let class =
         kind.filter(|_| cache.shard().is_some_and(may_stretch) && !sync::heavy_fence_refused());
-    let is_regret = miss == Miss::Empty && bin.take_overflow() && class.is_some();
+    let is_regret = miss == Miss::Empty && bin.take_overflow() && class.is_some() && before > 0;
     let stretched = class.and_then(|class| stretched_capacity(cache, class, is_regret));
     let miss = if is_regret { Miss::Full } else { miss };
     let capacity = stretched.unwrap_or_else(|| usual_capacity(cache, kind, before, miss));
@@ -32,6 +32,7 @@ pub unsafe fn adjust(
         unsafe { cache.resize(guarded, bin, kind, capacity) };
     }
     bin.set_room(capacity);
+    bin.capacity() > before
 }
 
 /// The capacity of the bin of `class` after a miss, if it is stretched then. The miss `is_regret` if the

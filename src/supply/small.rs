@@ -12,7 +12,7 @@ use crate::policy::bins::{
 use crate::policy::class::Class;
 use crate::process::helper_state::HELPER;
 use crate::spans::{self, Batch, Block, Client, Shard, Shards, home};
-use crate::sys::{stderr, sync};
+use crate::sys::stderr;
 use core::sync::atomic::Ordering::Relaxed;
 
 /// A block, and whether it is known to hold zeroes.
@@ -98,11 +98,8 @@ pub unsafe fn put(block: Block, class: Class, shard: u16) -> Result<(), Declined
 #[inline(always)]
 pub unsafe fn put_foreign(block: Block, class: Class, shard: u16) -> Result<(), Block> {
     let cache = life::current();
-    let send_home = |block| match may_post(class) && !cache.is_outbound_heavy() {
-        // SAFETY: the cache is this thread's.
-        true => unsafe { post(cache, block, class) },
-        false => Err(block),
-    };
+    // SAFETY: the cache is this thread's.
+    let send_home = |block| unsafe { post(cache, block, class) };
     let is_near = || Shards::arena_of(shard) == Shards::arena_of(cache.owner.load(Relaxed));
     if class.size() <= OUTBOUND_SIZE_MAX || !is_near() {
         return send_home(block);
@@ -110,12 +107,6 @@ pub unsafe fn put_foreign(block: Block, class: Class, shard: u16) -> Result<(), 
     rarely();
     // SAFETY: as above.
     unsafe { keep(cache, block, class) }.or_else(send_home)
-}
-
-/// A thread that can't be swept would keep too much of the larger blocks while it sleeps.
-#[inline]
-fn may_post(class: Class) -> bool {
-    class.size() <= OUTBOUND_SIZE_MAX || !sync::heavy_fence_refused()
 }
 
 /// Puts a block in its bin without making room, and remembers if there was none.
@@ -142,8 +133,11 @@ unsafe fn keep(cache: &Cache, block: Block, class: Class) -> Result<(), Block> {
 ///
 /// # Safety
 /// As for [`keep`].
-#[inline]
+#[inline(always)]
 unsafe fn post(cache: &Cache, block: Block, class: Class) -> Result<(), Block> {
+    if cache.is_too_heavy_to_post(class) {
+        return Err(block);
+    }
     // SAFETY: as the caller promises.
     unsafe { cache.outbound.push(block) }.inspect(|()| cache.posted.add(class.size() as u64))
 }
@@ -226,25 +220,20 @@ pub fn flush(block: Block) {
     let Some(cache) = life::for_freeing() else { return free_direct(block) };
     let (bin, kind) = match shard == cache.owner.load(Relaxed) {
         true => (cache.bin(class), Some(class)),
-        false if may_post(class) => (&cache.outbound, None),
-        false => return free_direct(block),
+        false => (&cache.outbound, None),
     };
     // SAFETY: the cache is this thread's, and the bin is reopened under its lock.
     let kept = with_bin(cache, bin, |guarded| unsafe {
-        let is_heavy = kind.is_none() && cache.is_outbound_heavy();
-        if bin.len() >= bin.capacity() && !is_heavy {
-            adjust(cache, guarded, bin, kind, Miss::Full);
-        }
+        let is_heavy = || kind.is_none() && cache.is_too_heavy_to_post(class);
+        let is_short = || bin.len() >= bin.capacity() || is_heavy();
+        while is_short() && adjust(cache, guarded, bin, kind, Miss::Full) {}
         bin.reopen();
         if bin.is_repeat(&block) {
             stderr::double_free(block.address());
         }
         let (len, from) = (bin.len(), cache.arena());
-        let is_full = is_heavy || len >= bin.room();
-        if is_full {
+        if len > 0 && (len >= bin.room() || is_heavy()) {
             bin.note_overflow();
-        }
-        if is_full && len > 0 {
             if kind.is_none() {
                 cache.delivered.add(cache.outbound_bytes() as u64);
                 bin.shed(len, |batch| home::post(batch, from));

@@ -213,3 +213,18 @@ fn a_thread_holds_few_bytes_of_others_blocks_whatever_their_sizes() {
         check!(numaheap::stats().cached, < 3 * MIB);
     });
 }
+
+#[test]
+fn others_blocks_go_back_from_a_thread_that_frees_a_few_and_sleeps() {
+    for (size, count) in [(240 * KIB, 2), (240 * KIB, 20), (4 * KIB, 60)] {
+        hasty().run(|| {
+            let team = Worker::team(24);
+            team.iter().for_each(|worker| worker.run(|| drop(blocks(640, 16))));
+            let held: Vec<_> = team.iter().map(|_| blocks(count * size, size)).collect();
+            numaheap::trim();
+            eventually("the helper has left", || kernel::helpers().is_empty());
+            team.iter().zip(held).for_each(|(worker, blocks)| worker.run(|| drop(blocks)));
+            eventually("the blocks have gone back", || numaheap::stats().cached < 4 * MIB);
+        });
+    }
+}

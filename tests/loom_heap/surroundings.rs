@@ -42,7 +42,6 @@ pub mod memory {
 pub mod bins {
     pub const OUTBOUND_BLOCKS: usize = 256;
     pub const OUTBOUND_SIZE: usize = 128;
-    pub const OUTBOUND_BYTES: usize = OUTBOUND_BLOCKS * OUTBOUND_SIZE;
 
     pub fn cap(_: usize, _: usize) -> usize {
         usize::MAX
