@@ -97,16 +97,26 @@ pub unsafe fn put(block: Block, class: Class, shard: u16) -> Result<(), Declined
 /// The block is of `class`.
 #[inline(always)]
 pub unsafe fn put_foreign(block: Block, class: Class, shard: u16) -> Result<(), Block> {
-    let cache = life::current();
-    // SAFETY: the cache is this thread's.
-    let send_home = |block| unsafe { post(cache, block, class) };
-    let is_near = || Shards::arena_of(shard) == Shards::arena_of(cache.owner.load(Relaxed));
-    if class.size() <= OUTBOUND_SIZE_MAX || !is_near() {
-        return send_home(block);
+    /// Apart, so that smaller blocks need no stack frame.
+    #[cold]
+    #[inline(never)]
+    unsafe fn keep_or_post(block: Block, class: Class, shard: u16) -> Result<(), Block> {
+        let cache = life::current();
+        let is_near = Shards::arena_of(shard) == Shards::arena_of(cache.owner.load(Relaxed));
+        // SAFETY: as below.
+        unsafe {
+            let kept = if is_near { keep(cache, block, class) } else { Err(block) };
+            kept.or_else(|block| post(cache, block, class))
+        }
     }
-    rarely();
-    // SAFETY: as above.
-    unsafe { keep(cache, block, class) }.or_else(send_home)
+
+    // SAFETY: the cache is this thread's, and the caller vouches for the class.
+    unsafe {
+        match class.size() {
+            ..=OUTBOUND_SIZE_MAX => post(life::current(), block, class),
+            _ => keep_or_post(block, class, shard),
+        }
+    }
 }
 
 /// Puts a block in its bin without making room, and remembers if there was none.
