@@ -80,13 +80,13 @@ fn tag_of(address: usize) -> Option<Tag> {
 
 /// The class of the small block that starts at `address`, if its tag allows for one.
 #[inline(always)]
-pub fn small_class(address: usize, tag: Tag) -> Option<Class> {
+fn small_class(address: usize, tag: Tag) -> Option<Class> {
     let offset = usize::from(tag.offset) * PAGE + address % PAGE;
     tag.class()
         .filter(|class| ((offset * class.reciprocal() as usize) >> 32) * class.size() == offset)
 }
 
-/// A small block that a few instructions could vouch for.
+/// A small block in a zone that has had no direct mapping, which a few instructions can vouch for.
 pub struct Plain {
     pub class: Class,
     pub size: usize,
@@ -94,13 +94,27 @@ pub struct Plain {
 }
 
 impl Plain {
-    /// It passes over zones that have had a direct mapping, and all classes from the first with spans of
-    /// several pages. Those would take `free` into a fourth cache line, and cost tiny blocks 5%.
-    ///
+    #[inline(always)]
+    fn may_be_at(address: usize) -> bool {
+        Zone::of(address).flags() == Zone::REGION
+    }
+
     /// # Safety
     /// As for [`Kind::of`].
     #[inline(always)]
     pub unsafe fn at(address: usize) -> Option<Self> {
+        // SAFETY: as in `tag_of`.
+        let tag = if Self::may_be_at(address) { unsafe { Tag::of(address) } } else { return None };
+        small_class(address, tag).map(|class| Self { class, size: class.size(), shard: tag.owner })
+    }
+
+    /// The same, but it passes over all classes from the first with spans of several pages. Those would take
+    /// `free` into a fourth cache line, and cost tiny blocks 5%.
+    ///
+    /// # Safety
+    /// As for [`Kind::of`].
+    #[inline(always)]
+    pub unsafe fn at_a_glance(address: usize) -> Option<Self> {
         /// Divisors and sizes. An offset in a page is a multiple of a size just if its product with the
         /// divisor is less than the divisor, which is zero for what is to be passed over.
         static SHAPES: [(u32, u32); 256] = {
@@ -114,8 +128,7 @@ impl Plain {
             shapes
         };
         // SAFETY: as in `tag_of`.
-        let tag =
-            (Zone::of(address).flags() == Zone::REGION).then(|| unsafe { Tag::of(address) })?;
+        let tag = if Self::may_be_at(address) { unsafe { Tag::of(address) } } else { return None };
         let (divisor, size) = SHAPES[usize::from(tag.class)];
         (((address % PAGE) as u32).wrapping_mul(divisor) < divisor).then(|| Self {
             // SAFETY: only a class has a divisor.

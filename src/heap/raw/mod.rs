@@ -8,8 +8,6 @@ mod kind;
 use super::on_node;
 use crate::cache::meter;
 use crate::options::Config;
-use crate::pages::tag::Tag;
-use crate::pages::zone::Zone;
 use crate::policy::class::{Class, TINY_MAX};
 use crate::policy::units::{KIB, SMALL_MAX};
 use crate::process::placement;
@@ -19,7 +17,7 @@ use crate::sys::memory::align_code;
 use core::alloc::Layout;
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use kind::{FREED, Kind, LARGE, Plain, entered, mark, small_class};
+use kind::{FREED, Kind, LARGE, Plain, entered, mark};
 
 pub use super::watch_forks;
 pub use crate::process::settings::keep_free_memory;
@@ -176,14 +174,10 @@ pub unsafe fn free(block: *mut u8) {
     #[cold]
     #[inline(never)]
     unsafe fn free_medium(block: usize) {
-        let is_in_plain_zone = Zone::of(block).flags() == Zone::REGION;
-        // SAFETY: as the caller promises, and as in `tag_of`.
+        // SAFETY: as the caller promises.
         unsafe {
-            match is_in_plain_zone.then(|| small_class(block, Tag::of(block))).flatten() {
-                Some(class) => {
-                    meter::freed(class.size());
-                    super::free_small(Block::from_address(block), class);
-                }
+            match Plain::at(block) {
+                Some(plain) => plain.free(block),
                 None if block != 0 => free_any(block),
                 None => {}
             }
@@ -212,7 +206,7 @@ pub unsafe fn free(block: *mut u8) {
     let address = block.addr();
     // SAFETY: as the caller promises.
     unsafe {
-        match Plain::at(address) {
+        match Plain::at_a_glance(address) {
             Some(plain) => plain.free(address),
             None => free_medium(address),
         }
