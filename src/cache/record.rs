@@ -115,7 +115,7 @@ impl Cache {
     }
 
     /// Whether the outbound bin has all the bytes that it is taken to weigh, or a block of `class` has more.
-    /// So it holds less than twice what the quota and decay know of. Only the owner calls this.
+    /// So it holds less than twice its weight in the quota. Only the owner calls this.
     #[inline]
     pub fn is_too_heavy_to_post(&self, class: Class) -> bool {
         let weight = Self::weight(None, self.outbound.capacity());

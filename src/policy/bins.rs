@@ -48,7 +48,7 @@ pub const OUTBOUND_BYTES: usize = 256 * KIB;
 /// What each place in the outbound bin is taken to weigh. Larger blocks fill it before its places are taken.
 pub const OUTBOUND_SIZE: usize = OUTBOUND_BYTES / OUTBOUND_BLOCKS;
 
-/// The outbound bin's first capacity, and its last if it can't be swept.
+/// The outbound bin's first capacity.
 const OUTBOUND_FIRST: usize = 16;
 
 /// What a shard keeps in spare spans: enough to build and drop a structure of the size of a CPU's
@@ -79,7 +79,7 @@ pub enum Miss {
 /// The capacity of the bin of `class`, or of the outbound bin, after a miss at `capacity`.
 pub fn next_capacity(class: Option<Class>, capacity: usize, miss: Miss, sweepable: bool) -> usize {
     let Some(size) = class.map(Class::size) else {
-        let most = if sweepable { OUTBOUND_BLOCKS } else { OUTBOUND_FIRST };
+        let most = if sweepable { OUTBOUND_BLOCKS } else { UNSWEPT_BLOCKS };
         return (2 * capacity).clamp(OUTBOUND_FIRST, most);
     };
     let most = match miss {
@@ -201,11 +201,11 @@ mod tests {
     }
 
     #[test]
-    fn no_bin_that_cannot_be_swept_grows_past_sixteen_kibibytes_or_blocks() {
+    fn no_bin_that_cannot_be_swept_grows_past_sixteen_kibibytes() {
         let largest = |class| {
             (0..20).fold(0, |capacity, _| next_capacity(class, capacity, Miss::Full, false))
         };
         assert!(Class::all().all(|class| largest(Some(class)) * class.size() <= 16 * KIB));
-        assert_eq!(largest(None), 16);
+        assert_eq!(largest(None) * OUTBOUND_SIZE, 16 * KIB);
     }
 }

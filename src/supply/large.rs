@@ -298,7 +298,7 @@ pub fn allocate(requester: Requester, layout: Layout, is_zeroed: bool) -> Option
 }
 
 /// Allocates a large block from an arena, which knows which of its pages hold zeroes. A slot does
-/// not, so zeroed blocks and those that `realloc` copies to always come this way.
+/// not, so none serves a zeroed block, or a copy that leaves out zeroes.
 #[inline]
 pub(super) fn from_arena(
     requester: Requester,
