@@ -138,12 +138,16 @@ fn count() -> Result<String> {
     Ok(format!("On {}.\n\n{}", machine::describe(), String::from_utf8(output.stdout)?))
 }
 
+/// The samples of those of `parts` that have been taken, as one run.
+fn samples_of(parts: &[Part]) -> Result<Option<Results>> {
+    let samples = parts.iter().map(|part| part.samples()).collect::<Result<Vec<_>>>()?;
+    Ok(samples.into_iter().flatten().reduce(Results::and))
+}
+
 /// Writes the page and the chart from every part's samples, and returns the page.
 pub fn publish() -> Result<String> {
     let docs = Path::new(ROOT).join("../../docs");
-    let parts = [Large, General, Memory, Tail, Helper].map(Part::samples);
-    let parts = parts.into_iter().collect::<Result<Vec<_>>>()?;
-    let rust = parts.into_iter().flatten().reduce(Results::and);
+    let rust = samples_of(&[Large, General, Memory, Tail, Helper])?;
 
     let mut sections = Vec::from_iter(rust.as_ref().map(report::section));
     sections.extend(Preloaded.samples()?.as_ref().map(preloaded::section));
@@ -155,7 +159,8 @@ pub fn publish() -> Result<String> {
     ensure!(!sections.is_empty(), "there are no samples to publish");
     let page = report::page(&sections);
     fs::write(docs.join("results.md"), &page)?;
-    if let Some(svg) = rust.as_ref().and_then(chart::svg) {
+    // The chart names the machines and the rounds of all that it is given.
+    if let Some(svg) = samples_of(&[Large, General])?.as_ref().and_then(chart::svg) {
         fs::write(docs.join("benchmarks.svg"), svg)?;
     }
     Ok(page)
