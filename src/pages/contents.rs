@@ -2,7 +2,7 @@
 
 use super::region::Region;
 use super::run::Run;
-use super::{address_space, mapping, purge, strays};
+use super::{address_space, mapping, purge, strays, survey};
 use crate::policy::band::Band;
 use crate::policy::page_map::{State, huge_pages_within, pages_of};
 use crate::policy::units::HUGE_PAGE;
@@ -86,15 +86,17 @@ pub unsafe fn hollow(region: &'static Region, extent: Extent) -> Option<Extent> 
     let extent = Some(extent.shrunk_to(settings().page_size))
         .filter(|it| it.len > 0 && !region.is_pooled())?;
     let pages = Region::pages_over(extent);
-    purge::split_ends(region, extent);
-    address_space::advise(region, &pages, false);
-    // SAFETY: as the caller promises.
-    unsafe { memory::discard(extent) }.ok()?;
-    region.lock().edit(&pages, |huge, mask| {
-        (huge.state, huge.faulted) = (State::Small, huge.faulted & !mask);
-        huge.unchecked |= mask;
-    });
-    Some(extent)
+    survey::clear_of_collapses(region, || {
+        purge::split_ends(region, extent);
+        address_space::advise(region, &pages, false);
+        // SAFETY: as the caller promises.
+        unsafe { memory::discard(extent) }.ok()?;
+        region.lock().edit(&pages, |huge, mask| {
+            (huge.state, huge.faulted) = (State::Small, huge.faulted & !mask);
+            huge.unchecked |= mask;
+        });
+        Some(extent)
+    })
 }
 
 /// Puts small, untouched pages at `window` in a new run, whatever backs the rest, if that can be done.
@@ -105,18 +107,19 @@ pub fn cut_window(run: &Run, window: Extent, is_untouched: bool) {
     if region.is_pooled() || window.start < own.start || window.end() > own.end() {
         return;
     }
-    // SAFETY: the window is part of the run, in which nothing has been put yet but zeroes.
-    let is_cut = unsafe {
-        if !is_untouched {
-            memory::touch(window, HUGE_PAGE);
-        }
-        // Otherwise khugepaged may fill the window in, and it would pass for written.
-        address_space::advise(region, &Region::pages_over(window), false);
-        memory::discard(window).is_ok()
-    };
-    if is_cut {
-        region.lock().edit(&Region::pages_over(window), |huge, _| huge.state = State::Witness);
+    if !is_untouched {
+        // SAFETY: the window is part of the run, in which nothing has been put yet but zeroes.
+        unsafe { memory::touch(window, HUGE_PAGE) };
     }
+    let pages = Region::pages_over(window);
+    survey::clear_of_collapses(region, || {
+        // Otherwise khugepaged may fill the window in, and it would pass for written.
+        address_space::advise(region, &pages, false);
+        // SAFETY: as above.
+        if unsafe { memory::discard(window) }.is_ok() {
+            region.lock().edit(&pages, |huge, _| huge.state = State::Witness);
+        }
+    });
 }
 
 /// Gives back those pages of a new run that an earlier use has left on another node.

@@ -90,14 +90,42 @@ pub fn collapse_next(
         if let Some((pages, band)) = next_in_tract(region, PAGE.swap(0, Relaxed)) {
             PAGE.store(pages.end, Relaxed);
             let extent = region.extent(&pages);
-            let is_due = pagemap.written(extent) >= HUGE_PAGE / 16 * 15
-                && (strays::home(region).is_none() || is_undivided(band, extent));
-            return Some(is_due.then(|| collapse(region, &pages)).map(|()| band));
+            let is_full = || pagemap.written(extent) >= HUGE_PAGE / 16 * 15;
+            let is_due =
+                is_full() && (strays::home(region).is_none() || is_undivided(band, extent));
+            return Some((is_due && collapse_if(region, &pages, is_full)).then_some(band));
         }
         REGION.fetch_add(1, Relaxed);
     }
     REGION.store(0, Relaxed);
     None
+}
+
+/// Collapses a huge page if it is still in a tract and `is_full`, now that whoever empties it would notice.
+fn collapse_if(region: &'static Region, pages: &Range<usize>, is_full: impl Fn() -> bool) -> bool {
+    count_collapse_steps(region, 1);
+    let is_due = is_in_tract(region.lock().map.huge_page(pages.start / PAGES_PER_HUGE_PAGE));
+    let is_done = (is_due && is_full()).then(|| collapse(region, pages)).is_some();
+    count_collapse_steps(region, 1);
+    is_done
+}
+
+/// Returns the count before. It is odd during a collapse.
+fn count_collapse_steps(region: &'static Region, more: usize) -> usize {
+    let _locked = region.lock();
+    region.collapse_steps.fetch_add(more, Relaxed)
+}
+
+/// Runs `empty`, which discards pages that stay in use, and again if a collapse may have filled them in.
+/// Taking `purge_lock` from the start would make all threads that do this queue on it.
+pub(super) fn clear_of_collapses<T>(region: &'static Region, empty: impl Fn() -> T) -> T {
+    let before = count_collapse_steps(region, 0);
+    let result = empty();
+    if before.is_multiple_of(2) && count_collapse_steps(region, 0) == before {
+        return result;
+    }
+    let _purging = region.purge_lock.lock();
+    empty()
 }
 
 /// The advice stays, so a kernel that can't do it at once gets round to it by itself. Interleaved pages
