@@ -86,7 +86,7 @@ pub unsafe fn hollow(region: &'static Region, extent: Extent) -> Option<Extent> 
     let extent = Some(extent.shrunk_to(settings().page_size))
         .filter(|it| it.len > 0 && !region.is_pooled())?;
     let pages = Region::pages_over(extent);
-    survey::clear_of_collapses(region, || {
+    survey::undisturbed(region, || {
         purge::split_ends(region, extent);
         address_space::advise(region, &pages, false);
         // SAFETY: as the caller promises.
@@ -112,7 +112,7 @@ pub fn cut_window(run: &Run, window: Extent, is_untouched: bool) {
         unsafe { memory::touch(window, HUGE_PAGE) };
     }
     let pages = Region::pages_over(window);
-    survey::clear_of_collapses(region, || {
+    survey::undisturbed(region, || {
         // Otherwise khugepaged may fill the window in, and it would pass for written.
         address_space::advise(region, &pages, false);
         // SAFETY: as above.

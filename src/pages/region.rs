@@ -106,8 +106,8 @@ pub struct Region {
     pub totals: Totals,
     /// Held while pages are being given back. Whoever must see all free memory waits for it.
     pub purge_lock: Lock<()>,
-    /// Counts the starts and the ends of collapses, which hold `purge_lock`. It is used under the lock.
-    pub(super) collapse_steps: AtomicUsize,
+    /// Odd while the survey collapses or lends huge pages. It is used only under the page map's lock.
+    pub(super) disturbances: AtomicUsize,
     /// Held while mapping or advising. The kernel would let only one thread do that anyway.
     pub(super) space: Lock<Space>,
     map: Lock<PageMap>,
@@ -146,7 +146,7 @@ impl Region {
             is_spoilt: AtomicBool::new(false),
             totals: Totals::default(),
             purge_lock: Lock::new(()),
-            collapse_steps: AtomicUsize::new(0),
+            disturbances: AtomicUsize::new(0),
             space: Lock::new(Space { header: GRAIN, ..Space::default() }),
             map: Lock::default(),
         };

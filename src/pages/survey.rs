@@ -56,9 +56,11 @@ pub fn lend(pick: impl Fn(Band) -> bool) {
         // No part of a tract may go back to the kernel between being found and being advised.
         let _purging = region.purge_lock.lock();
         let is_picked = |huge: &HugePage| whole_if(is_in_tract(huge) && pick(huge.band));
-        region
-            .stretches(0..usize::MAX, is_picked)
-            .for_each(|it| address_space::advise(region, &it, true));
+        disturbing(region, || {
+            region
+                .stretches(0..usize::MAX, is_picked)
+                .for_each(|it| address_space::advise(region, &it, true));
+        });
     }
     direct::advise_each(true, |size, is_zeroed| pick(Band::of(size, is_zeroed)));
 }
@@ -93,7 +95,12 @@ pub fn collapse_next(
             let is_full = || pagemap.written(extent) >= HUGE_PAGE / 16 * 15;
             let is_due =
                 is_full() && (strays::home(region).is_none() || is_undivided(band, extent));
-            return Some((is_due && collapse_if(region, &pages, is_full)).then_some(band));
+            let collapse_if_still_due = || {
+                let is_there = !region.lock().any(&pages, |huge| whole_if(!is_in_tract(huge)));
+                (is_there && is_full()).then(|| collapse(region, &pages))
+            };
+            let done = is_due.then(|| disturbing(region, collapse_if_still_due)).flatten();
+            return Some(done.map(|()| band));
         }
         REGION.fetch_add(1, Relaxed);
     }
@@ -101,27 +108,29 @@ pub fn collapse_next(
     None
 }
 
-/// Collapses a huge page if it is still in a tract and `is_full`, now that whoever empties it would notice.
-fn collapse_if(region: &'static Region, pages: &Range<usize>, is_full: impl Fn() -> bool) -> bool {
-    count_collapse_steps(region, 1);
-    let is_due = is_in_tract(region.lock().map.huge_page(pages.start / PAGES_PER_HUGE_PAGE));
-    let is_done = (is_due && is_full()).then(|| collapse(region, pages)).is_some();
-    count_collapse_steps(region, 1);
-    is_done
+/// Runs `work`, which may get discarded pages filled in, so that [`undisturbed`] notices. The caller holds
+/// `purge_lock`. What it has found out before may be stale.
+fn disturbing<T>(region: &'static Region, work: impl FnOnce() -> T) -> T {
+    let change = |next: fn(usize) -> usize| {
+        let _locked = region.lock();
+        region.disturbances.store(next(region.disturbances.load(Relaxed)), Relaxed);
+    };
+    // A fork in a signal handler may have left it odd.
+    change(|count| (count + 1) | 1);
+    let result = work();
+    change(|count| count + 1);
+    result
 }
 
-/// Returns the count before. It is odd during a collapse.
-fn count_collapse_steps(region: &'static Region, more: usize) -> usize {
-    let _locked = region.lock();
-    region.collapse_steps.fetch_add(more, Relaxed)
-}
-
-/// Runs `empty`, which discards pages that stay in use, and again if a collapse may have filled them in.
+/// Runs `empty`, which discards pages that stay in use, and again if the survey may have undone that.
 /// Taking `purge_lock` from the start would make all threads that do this queue on it.
-pub(super) fn clear_of_collapses<T>(region: &'static Region, empty: impl Fn() -> T) -> T {
-    let before = count_collapse_steps(region, 0);
-    let result = empty();
-    if before.is_multiple_of(2) && count_collapse_steps(region, 0) == before {
+pub(super) fn undisturbed<T>(region: &'static Region, empty: impl Fn() -> T) -> T {
+    let count = || {
+        let _locked = region.lock();
+        region.disturbances.load(Relaxed)
+    };
+    let (before, result) = (count(), empty());
+    if before.is_multiple_of(2) && count() == before {
         return result;
     }
     let _purging = region.purge_lock.lock();

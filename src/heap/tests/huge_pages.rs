@@ -7,6 +7,7 @@ use crate::pages::region::Region;
 use crate::pages::{contents, survey};
 use crate::policy::units::MIB;
 use crate::process::huge_pages;
+use crate::process::settings::settings;
 use crate::report::Fallback;
 use crate::sys::call::{Errno, INTERCEPTOR};
 use crate::sys::fault::CLOCK;
@@ -92,9 +93,10 @@ fn a_collapse_does_not_fill_in_what_is_being_discarded() {
             STEP.store(DISCARDED, Relaxed);
             surveyor.join().unwrap()
         });
-        if !has_collapsed {
-            return skip("the kernel has given the block a huge page by itself");
+        if !has_collapsed && settings().plan.has_several_nodes() {
+            return skip("the block lies on several nodes, and so is not collapsed");
         }
+        assert!(has_collapsed);
         assert_eq!(pagemap.written(half), 0);
     });
 }
